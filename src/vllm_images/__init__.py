@@ -1,0 +1,1 @@
+"""The host side: the `vllm-images` command."""
