@@ -1,0 +1,240 @@
+"""How this host reaches packages and models: its mirrors, CA, proxy and credentials."""
+
+import ast
+import hashlib
+import netrc
+import os
+import re
+import ssl
+import subprocess
+import sys
+import tempfile
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import httpx
+from pip._internal.models.index import PyPI
+
+from vllm_images import host_apt, paths
+from vllm_images.errors import UserError
+
+PROXY_VARIABLES = [
+    spelling
+    for name in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+    for spelling in (name, name.lower())
+]
+SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/cert.pem",
+)
+
+Logins = dict[str, tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Network:
+    """The URLs hold no credentials, so they can be printed. None stands for the tool's own default."""
+
+    pypi_index: str | None = None
+    debian_mirror: str | None = None
+    debian_security_mirror: str | None = None
+    ca_file: Path | None = None
+    netrc: str = field(default="", repr=False)
+    proxy_variables: list[str] = field(default_factory=list)
+
+    @property
+    def index_url(self) -> str:
+        return self.pypi_index or PyPI.simple_url
+
+    @property
+    def logins(self) -> Logins:
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+            file.write(self.netrc)
+            file.flush()
+            return _read_netrc(Path(file.name))
+
+    def client(self) -> httpx.Client:
+        try:
+            return httpx.Client(
+                verify=ssl.create_default_context(cafile=self.ca_file) if self.ca_file else True,
+                auth=_LoginByHost(self.logins),
+                follow_redirects=True,
+                timeout=httpx.Timeout(60, connect=10),
+            )
+        except (ImportError, ValueError, httpx.InvalidURL) as error:
+            raise UserError(
+                f"The proxy set in {', '.join(self.proxy_variables)} cannot be used.",
+                "Set it to an http:// or https:// URL, or unset it.",
+            ) from error
+
+
+class _LoginByHost(httpx.Auth):
+    def __init__(self, logins: Logins) -> None:
+        self.logins = logins
+
+    def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
+        login = self.logins.get(request.url.host)
+        if login and "Authorization" not in request.headers:
+            yield from httpx.BasicAuth(*login).auth_flow(request)
+        else:
+            yield request
+
+
+def host_network() -> Network:
+    pip = _pip_settings()
+    main, security = host_apt.mirrors()
+    # uv allows a name in front: UV_DEFAULT_INDEX=company=https://...
+    uv_index = re.sub(r"^[\w.-]+=", "", _setting("UV_DEFAULT_INDEX", "UV_INDEX_URL") or "")
+    urls = {
+        "PYPI_INDEX": _setting("PYPI_INDEX", "PIP_INDEX_URL") or uv_index or pip.get("index-url"),
+        "DEBIAN_MIRROR": _setting("DEBIAN_MIRROR") or main,
+        "DEBIAN_SECURITY_MIRROR": _setting("DEBIAN_SECURITY_MIRROR") or security,
+    }
+    logins = host_apt.logins() | _read_netrc(Path(os.environ.get("NETRC") or Path.home() / ".netrc"))
+    clean = {}
+    for variable, url in urls.items():
+        if url:
+            _require_http(url, variable)
+            clean[variable] = redact(url).rstrip("/")
+            logins |= _url_login(url)
+    return Network(
+        pypi_index=clean.get("PYPI_INDEX"),
+        debian_mirror=clean.get("DEBIAN_MIRROR"),
+        debian_security_mirror=clean.get("DEBIAN_SECURITY_MIRROR"),
+        ca_file=_ca_file(pip.get("cert")),
+        netrc=_netrc_text(logins),
+        proxy_variables=[name for name in PROXY_VARIABLES if os.environ.get(name)],
+    )
+
+
+def split_credentials(url: str) -> tuple[str, str]:
+    """The URL without its login, and that login as a netrc line with its line end ("" if it has none)."""
+    return redact(url), _netrc_text(_url_login(url))
+
+
+def redact(text: str) -> str:
+    """Take the login out of every URL in the text."""
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
+def explain(url: str, error: Exception) -> UserError:
+    """Turn a failed request into its cause and fix."""
+    url, reason = redact(url), redact(str(error)) or type(error).__name__
+    if isinstance(error, httpx.HTTPStatusError):
+        status = f"{error.response.status_code} {error.response.reason_phrase}"
+        if error.response.status_code in (401, 403):
+            return UserError(
+                f"{url} refused the request ({status}).",
+                f"Put a valid login for {error.request.url.host} in ~/.netrc or in the mirror's URL.",
+            )
+        return UserError(f"{url} answered {status}.", "Check the address, or try again later.")
+    if "CERTIFICATE_VERIFY_FAILED" in reason:
+        return UserError(
+            f"The certificate of {url} is not trusted ({reason}).",
+            "Set SSL_CERT_FILE to a PEM file that includes the CA which signed it.",
+        )
+    return UserError(
+        f"Cannot reach {url} ({reason}).",
+        "Check the address, the connection and HTTPS_PROXY. "
+        "PYPI_INDEX, DEBIAN_MIRROR and DEBIAN_SECURITY_MIRROR choose other mirrors.",
+    )
+
+
+def _setting(*names: str) -> str | None:
+    return next(filter(None, map(os.environ.get, names)), None)
+
+
+def _pip_settings() -> dict[str, str]:
+    """What `pip install` would use, from pip's files and its PIP_* variables."""
+    listed = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True)
+    if listed.returncode:
+        raise UserError(
+            f"pip cannot read its settings: {redact(listed.stdout + listed.stderr).strip()}",
+            "Correct the file; `pip config debug` lists the ones it reads.",
+        )
+    return {
+        key: ast.literal_eval(value)
+        for section in ("global", "install", ":env:")
+        for key, value in re.findall(rf"^{section}\.([\w-]+)=(.*)$", listed.stdout, re.MULTILINE)
+    }
+
+
+def _require_http(url: str, variable: str) -> None:
+    try:
+        parsed = httpx.URL(url)
+        usable = parsed.scheme in ("http", "https") and bool(parsed.host)
+    except httpx.InvalidURL:
+        usable = False
+    if not usable:
+        raise UserError(
+            f"The mirror {re.sub(r'^.*@', '...@', url)!r} is not an HTTP address that a build can use.",
+            f"Set {variable} to an http:// or https:// URL, with any login in it percent-encoded.",
+        )
+
+
+def _url_login(url: str) -> Logins:
+    parts = urlsplit(url)
+    if parts.username is None or not parts.hostname:
+        return {}
+    return {parts.hostname: (unquote(parts.username), unquote(parts.password or ""))}
+
+
+def _read_netrc(path: Path) -> Logins:
+    """Named machines only: a `default` entry would send its password to every host."""
+    try:
+        hosts = netrc.netrc(path).hosts
+    except FileNotFoundError:
+        return {}
+    except (OSError, netrc.NetrcParseError):
+        # The parser's message quotes the word it stopped at, which may be a password.
+        raise UserError(f"{path} is not a readable netrc file.", "Correct it, or set NETRC.") from None
+    return {host: (user, password) for host, (user, _, password) in hosts.items() if host != "default"}
+
+
+def _netrc_text(logins: Logins) -> str:
+    def word(text: str) -> str:
+        if re.fullmatch(r'[^\s"\\#]+', text):
+            return text
+        return '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+
+    return "".join(
+        f"machine {host} login {word(user)} password {word(password)}\n"
+        for host, (user, password) in logins.items()
+    )
+
+
+def _ca_file(pip_cert: str | None) -> Path | None:
+    """One file with all that the host trusts: pip is often given a mirror's CA that the system lacks."""
+    system = _setting("SSL_CERT_FILE") or next(filter(os.path.isfile, SYSTEM_BUNDLES), None)
+    names = filter(None, (system, pip_cert, _setting("REQUESTS_CA_BUNDLE")))
+    files = list(dict.fromkeys(Path(name).expanduser().resolve() for name in names))
+    for file in files:
+        try:
+            ssl.create_default_context(cafile=file)
+        except OSError as error:
+            raise UserError(
+                f"{file} is not a readable file of CA certificates ({error.strerror}).",
+                "Point SSL_CERT_FILE, REQUESTS_CA_BUNDLE and pip's `cert` (PIP_CERT) at PEM files, "
+                "or unset them.",
+            ) from error
+    if len(files) < 2:
+        return next(iter(files), None)
+    return shared_bundle(*files)
+
+
+def shared_bundle(*files: Path) -> Path:
+    """The files' certificates, and no key kept beside them, in one file that a container's user can read."""
+    pattern = rb"-----BEGIN (?:TRUSTED )?CERTIFICATE-----.*?-----END (?:TRUSTED )?CERTIFICATE-----"
+    found = (block for file in files for block in re.findall(pattern, file.read_bytes(), re.DOTALL))
+    content = b"\n".join(dict.fromkeys(found)) + b"\n"
+    bundle = paths.state_dir() / "ca" / f"{hashlib.sha256(content).hexdigest()[:16]}.pem"
+    if not bundle.exists():
+        bundle.parent.mkdir(parents=True, exist_ok=True)
+        draft = bundle.with_suffix(f".{os.getpid()}")
+        draft.write_bytes(content)
+        draft.chmod(0o644)
+        draft.replace(bundle)
+    return bundle
