@@ -1,0 +1,89 @@
+#!/bin/bash
+# Runs apt with a build's mirrors, CA and credentials, and leaves none of them in the layer.
+#
+#   apt.sh install LIST            upgrade the system and install the packages in LIST
+#   apt.sh source PACKAGE DIR      put the installed version's upstream source archive into DIR
+#   apt.sh fetch DIR PACKAGE LIST...   save all that the other two need into DIR, for /offline/debian
+set -euo pipefail
+export DEBIAN_FRONTEND=noninteractive
+
+offline=/offline/debian
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+mkdir -p "$work"/{lists/partial,archives/partial,sources}
+
+apt() {
+    local options=(
+        -o Dir::State::Lists="$work/lists" -o Dir::Cache="$work" -o Dir::Log="$work"
+        -o Dir::Etc::SourceParts="$work/sources" -o Dir::Etc::SourceList=/dev/null
+        -o Acquire::Languages=none -o Acquire::Retries=2 -o APT::Sandbox::User=root
+        -o APT::Install-Recommends=false -o Dpkg::Use-Pty=0 -o Dpkg::Options::=--force-unsafe-io
+    )
+    if [[ -f /run/secrets/ca ]]; then options+=(-o Acquire::https::CaInfo="$work/ca.pem"); fi
+    if [[ -f /run/secrets/netrc ]]; then options+=(-o Dir::Etc::netrc="$work/netrc"); fi
+    if [[ -d $offline ]]; then options+=(--no-download); fi
+    apt-get --yes --quiet "${options[@]}" "$@"
+}
+
+packages() { sed 's/#.*//' "$@" | xargs -n1; }
+
+# Start from the base's own sources, and swap in the mirrors that were asked for.
+write_sources() {
+    local line mirror
+    for mirror in "${DEBIAN_MIRROR:-}" "${DEBIAN_SECURITY_MIRROR:-}"; do
+        if [[ $mirror == *://*@* ]]; then
+            echo "error: a Debian mirror's URL holds credentials, which would be stored in the image's history" >&2
+            echo "fix: take them out of the URL and pass them as a netrc file: --secret id=netrc,src=FILE" >&2
+            exit 1
+        fi
+    done
+    # shellcheck disable=SC2016
+    apt-get indextargets --no-release-info --format '$(REPO_URI) $(RELEASE) $(COMPONENT)' 'Created-By: Packages' |
+        sort -u | while read -r -a line; do
+            if [[ ${line[1]} == *-security ]]; then mirror=${DEBIAN_SECURITY_MIRROR:-}; else mirror=${DEBIAN_MIRROR:-}; fi
+            for type in "$@"; do echo "$type ${mirror:-${line[0]}} ${line[1]} ${line[2]}"; done
+        done > "$work/sources/debian.list"
+}
+
+prepare() {
+    if [[ -d $offline ]]; then
+        cp -r "$offline"/{lists,sources} "$work"
+        ln -s "$offline"/archives/*.deb "$work/archives"
+        return
+    fi
+    if [[ -f /run/secrets/ca ]]; then
+        find /etc/ssl/certs /run/secrets \( -name ca-certificates.crt -o -name ca \) -exec awk 1 {} + > "$work/ca.pem"
+    fi
+    # apt sends credentials over plain HTTP only to a machine that is named with that scheme.
+    if [[ -f /run/secrets/netrc ]]; then sed 'p; s|machine[[:space:]]\+|&http://|' /run/secrets/netrc > "$work/netrc"; fi
+    write_sources "$@"
+    apt update --error-on=any
+}
+
+download_source() { (mkdir -p "$2" && cd "$2" && apt source --download-only "$1"); }
+
+case $1 in
+install)
+    prepare deb
+    mapfile -t wanted < <(packages "$2")
+    apt upgrade "${wanted[@]}"
+    find / -xdev -type f -perm /6000 -exec chmod a-s {} +
+    rm -f /var/log/{dpkg,alternatives,fontconfig}.log /var/cache/ldconfig/aux-cache /var/cache/debconf/*-old /var/lib/dpkg/*-old
+    ;;
+source)
+    if [[ -d $offline ]]; then
+        cp -r "$offline/source" "$3"
+    else
+        prepare deb deb-src
+        download_source "$(dpkg-query --show --showformat '${source:Package}=${source:Version}' "$2")" "$3"
+    fi
+    ;;
+fetch)
+    prepare deb deb-src
+    mapfile -t wanted < <(packages "${@:4}")
+    apt upgrade --download-only "${wanted[@]}"
+    download_source "$3" "$2/source"
+    rm -r "$work"/{lists,archives}/{partial,lock}
+    cp -r "$work"/{lists,archives,sources} "$2"
+    ;;
+esac

@@ -1,0 +1,29 @@
+"""Makes the empty environment, and installs uv from its hashed requirement with Debian's pip."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+from vllm_tools import errors
+from vllm_tools.build import VENV, index, network
+
+
+def main() -> None:
+    network.configure()
+    venv.create(VENV, symlinks=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        pip = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "--disable-pip-version-check"]
+        options = ["--root-user-action=ignore", "--retries=2", "--no-deps", "--require-hashes", "--target", scratch]
+        environment = os.environ | {"PYTHONPATH": index.pip_wheel()}
+        if subprocess.run([*pip, *options, "-r", sys.argv[1]], env=environment).returncode:
+            raise errors.ToolError("pip could not install uv", "see pip's message above")
+        shutil.move(Path(scratch, "bin/uv"), "/usr/local/bin/uv")
+    subprocess.run(["uv", "--version"], check=True)
+
+
+if __name__ == "__main__":
+    errors.run(main)
