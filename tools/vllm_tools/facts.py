@@ -1,0 +1,100 @@
+"""What an image records about itself: image.json and the effective lock.
+
+The launcher imports this on every start, so it stays clear of `packaging` and `dataclasses`.
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from vllm_tools.errors import ToolError
+
+IMAGE_JSON = Path("/opt/vllm-images/image.json")
+LOCK_FOLDER = Path("/opt/vllm-images/lock")
+FORMAT = 1
+
+_PIN = re.compile(r"([A-Za-z0-9][\w.-]*)==([\w.!+-]+)((?:\s+--hash=\w+:\w+)*)")
+
+
+class Facts(NamedTuple):
+    device: str
+    release: str
+    sources: str
+    arch: str
+    cpu_isa: list[str]
+    triton_cpu: bool
+    triton_cpu_required: bool
+    triton_cpu_url: str
+    triton_kernels: str
+    wheelhouse: list[str]
+    extras: list[str]
+    left_out: dict[str, str]
+
+
+class Pin(NamedTuple):
+    name: str
+    version: str
+    hashes: tuple[str, ...] = ()
+    file: str = ""
+
+    def line(self) -> str:
+        return " ".join([f"{self.name}=={self.version}", *(f"--hash={digest}" for digest in self.hashes)])
+
+
+def normalise(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def read_facts(path: Path = IMAGE_JSON) -> Facts | None:
+    """None in an image that this project did not build."""
+    try:
+        data = json.loads(path.read_bytes())
+        if data["format"] != FORMAT:
+            raise ToolError(
+                f"{path} has format {data['format']}, and this program reads format {FORMAT}",
+                "use the version of vllm-images that built the image",
+            )
+        return Facts(
+            device=data["device"],
+            release=data["release"],
+            sources=data["sources"],
+            arch=data["arch"],
+            cpu_isa=data.get("cpu_isa", []),
+            triton_cpu=data.get("triton_cpu", False),
+            triton_cpu_required=data.get("triton_cpu_required", False),
+            triton_cpu_url=data.get("triton_cpu_url") or "",
+            triton_kernels=data.get("triton_kernels", "none"),
+            wheelhouse=[normalise(name) for name in data.get("wheelhouse", [])],
+            extras=data.get("extras", []),
+            left_out={normalise(name): reason for name, reason in data.get("left_out", {}).items()},
+        )
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = f"it has no {error} entry" if isinstance(error, KeyError) else error
+        raise ToolError(f"cannot read {path}: {cause}", "rebuild the image") from error
+
+
+def read_pins(path: Path) -> list[Pin]:
+    """The `name==version --hash=...` lines of one file."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise ToolError(f"cannot read {path}: {error}", "restore the file or rebuild the image") from error
+    pins = []
+    for number, line in enumerate(lines, 1):
+        if not (entry := line.partition("#")[0].strip()):
+            continue
+        if not (match := _PIN.fullmatch(entry)):
+            raise ToolError(
+                f"{path}:{number} is not a pin", "write it as name==version, then any --hash=sha256:..."
+            )
+        hashes = tuple(word.removeprefix("--hash=") for word in match[3].split())
+        pins.append(Pin(normalise(match[1]), match[2], hashes, path.name))
+    return pins
+
+
+def read_lock(folder: Path = LOCK_FOLDER) -> list[Pin]:
+    """Every pin of every install step. Empty in an image that this project did not build."""
+    return [pin for path in sorted(folder.glob("*.txt")) for pin in read_pins(path)]

@@ -1,0 +1,4 @@
+from vllm_tools.errors import run
+from vllm_tools.gate.cli import main
+
+run(main)

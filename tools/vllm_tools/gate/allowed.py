@@ -1,0 +1,27 @@
+"""Paths that several distributions may own with different contents.
+
+The file on disk must still be one owner's. This is Python, not a data file, because the doctor
+imports the gate from a zip.
+"""
+
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+
+class Overlap(NamedTuple):
+    path: str  # A glob, relative to site-packages.
+    owners: set[str]
+    reason: str
+
+
+ALLOWED_OVERLAPS = [
+    Overlap(
+        "build_backend.py",
+        {"flashinfer-python", "torch-c-dlpack-ext"},
+        "each ships its own build script by accident; nothing imports it after the build",
+    ),
+]
+
+
+def overlap_is_allowed(path: str, owners: set[str]) -> bool:
+    return any(fnmatchcase(path, entry.path) and owners <= entry.owners for entry in ALLOWED_OVERLAPS)

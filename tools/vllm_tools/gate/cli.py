@@ -1,0 +1,39 @@
+"""The `vllm-gate` command."""
+
+import argparse
+import sys
+import time
+
+from vllm_tools.findings import Finding, counted
+from vllm_tools.gate import run_checks
+
+
+def main() -> None:
+    argparse.ArgumentParser(
+        prog="vllm-gate",
+        description="Check that this Python environment holds exactly its locked wheels, intact. "
+        "Exits with 1 on any fault.",
+        epilog="GATE_WAIVE: comma-separated globs, relative to site-packages, of files that may differ "
+        "from their RECORD.",
+    ).parse_args()
+    enforce()
+
+
+def enforce() -> None:
+    """Run every check, print the findings, and exit with 1 if any is a fault."""
+    started = time.monotonic()
+    findings = run_checks()
+    # Faults go last, because a failed build repeats only the last lines of its step.
+    for finding in sorted(findings, key=lambda finding: finding.status == "fault"):
+        print(render(finding))
+    if faults := [finding.check for finding in findings if finding.status == "fault"]:
+        print(f"gate failed with {counted(len(faults), 'fault')}: {', '.join(faults)}")
+        sys.exit(1)
+    print(f"gate passed in {time.monotonic() - started:.1f} s")
+
+
+def render(finding: Finding) -> str:
+    notes = [*finding.details, *([f"fix: {finding.fix}"] if finding.fix else [])]
+    return "\n".join(
+        [f"{finding.status:<8}{finding.check}: {finding.summary}", *(f"{'':<10}{note}" for note in notes)]
+    )

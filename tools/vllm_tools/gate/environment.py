@@ -1,0 +1,128 @@
+"""The environment under check: its distributions, and what the image says they should be."""
+
+import csv
+import os
+import platform
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import PathDistribution
+from pathlib import Path
+from typing import NamedTuple
+
+from vllm_tools.errors import ToolError
+from vllm_tools.facts import IMAGE_JSON, LOCK_FOLDER, Facts, Pin, normalise, read_facts, read_lock
+
+
+class Row(NamedTuple):
+    """One line of a RECORD. `digest` is `algorithm=value`, or empty."""
+
+    path: str
+    digest: str
+    size: int
+
+
+@dataclass(eq=False)
+class Distribution:
+    name: str
+    version: str
+    requires: list[str]
+    info: Path
+
+    @classmethod
+    def read(cls, info: Path) -> "Distribution":
+        """Damaged metadata gives way to the folder's name; the file check reports the damage."""
+        name, _, rest = info.stem.partition("-")
+        source = PathDistribution(info)
+        try:
+            metadata = source.metadata.json
+            return cls(
+                normalise(str(metadata["name"])), str(metadata["version"]), source.requires or [], info
+            )
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return cls(normalise(name), rest.partition("-")[0], [], info)
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    @property
+    def site(self) -> Path:
+        return self.info.parent
+
+    @property
+    def local(self) -> str:
+        """The `cpu` of `2.9.0+cpu`."""
+        return self.version.partition("+")[2]
+
+    @cached_property
+    def record(self) -> list[Row] | None:
+        """None where there is no RECORD, or none that can be read."""
+        try:
+            with (self.info / "RECORD").open(encoding="utf-8", newline="") as stream:
+                rows = [
+                    Row(path, digest.rstrip("="), int(size or 0))
+                    for path, digest, size in filter(None, csv.reader(stream))
+                ]
+        except (OSError, ValueError, csv.Error):
+            return None
+        return rows or None
+
+    def owns(self, prefix: str) -> bool:
+        return any(row.path.startswith(prefix) for row in self.record or [])
+
+
+class Environment:
+    def __init__(
+        self,
+        search_path: Sequence[Path],
+        image_json: Path = IMAGE_JSON,
+        lock_folder: Path = LOCK_FOLDER,
+        waivers: Sequence[str] = (),
+    ) -> None:
+        self.search_path = search_path
+        self.waivers = waivers
+        self.distributions = list(_find_distributions(search_path))
+        self.installed = {dist.name: dist for dist in reversed(self.distributions)}  # The first one wins.
+        self.facts: Facts | None = None
+        self.lock: list[Pin] | None = None
+        self.unreadable: list[ToolError] = []
+        try:
+            self.facts = read_facts(image_json)
+        except ToolError as error:
+            self.unreadable.append(error)
+        try:
+            if self.facts or lock_folder.is_dir():
+                self.lock = read_lock(lock_folder)
+        except ToolError as error:
+            self.unreadable.append(error)
+
+    @classmethod
+    def current(cls) -> "Environment":
+        globs = (glob.strip() for glob in os.environ.get("GATE_WAIVE", "").split(","))
+        return cls([Path(entry) for entry in sys.path if entry], waivers=list(filter(None, globs)))
+
+    @property
+    def arch(self) -> str:
+        return self.facts.arch if self.facts else platform.machine()
+
+    @property
+    def device(self) -> str | None:
+        """With no image.json, vLLM's version tells: only its CUDA builds go without a label."""
+        if self.facts:
+            return self.facts.device
+        if not (vllm := self.installed.get("vllm")):
+            return None
+        labels = vllm.local.split(".")
+        if "cpu" in labels:
+            return "cpu"
+        others = ("rocm", "xpu", "tpu", "hpu", "gaudi", "neuron", "empty")
+        return None if any(label.startswith(others) for label in labels) else "cuda"
+
+
+def _find_distributions(search_path: Sequence[Path]) -> Iterator[Distribution]:
+    # Other folders on the path hold vendored copies (setuptools, ray) and checkouts, not installs.
+    sites = (path.resolve() for path in search_path if path.name in ("site-packages", "dist-packages"))
+    for site in dict.fromkeys(sites):
+        for pattern in ("*.dist-info", "*.egg-info"):
+            yield from map(Distribution.read, sorted(site.glob(pattern)))
