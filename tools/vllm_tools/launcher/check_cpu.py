@@ -1,0 +1,104 @@
+"""Start-up checks of the CPU images: instruction sets, triton-cpu, memory and the CPU quota."""
+
+import math
+import os
+import sysconfig
+from collections.abc import Iterator
+
+from vllm_tools.launcher.findings import GIB, Finding, Start
+
+_DEFAULT_MEMORY_SHARE = 0.92
+# The API server and the engine core, which vLLM leaves out when it sizes the worker's share.
+_OTHER_PROCESSES = 1.5 * GIB
+
+
+def instruction_set(start: Start) -> Iterator[Finding]:
+    flags = start.system.cpu_flags()
+    if start.image["arch"] != "x86_64" or not flags:
+        return
+    if "avx2" not in flags:
+        yield Finding(
+            "This CPU has no AVX2, the least that vLLM's x86 kernels need.",
+            "use another machine. In a virtual machine, pass the host's CPU type through; on an Arm host, "
+            "build for linux/arm64.",
+            fatal=True,
+        )
+        return
+    # vLLM loads exactly one extension, the best that the CPU supports, and has no fallback.
+    needed = "avx2"
+    if flags >= {"avx512f", "avx512vl", "avx512bw", "avx512dq"}:
+        needed = "avx512bf16" if "avx512_bf16" in flags else "avx512"
+    if needed not in start.image["cpu_isa"]:
+        yield Finding(
+            f"On this CPU vLLM loads its {needed} kernels, and the image has only "
+            f"{', '.join(start.image['cpu_isa'])}.",
+            "rebuild with `vllm-images build --cpu-isa all`, or on this machine with --cpu-isa native.",
+            fatal=True,
+        )
+
+
+def arm_bfloat16(start: Start) -> Iterator[Finding]:
+    flags = start.system.cpu_flags()
+    may_use_it = start.options.get("dtype", "auto") in ("auto", "bfloat16")
+    if start.image["arch"] == "aarch64" and flags and "bf16" not in flags and may_use_it:
+        yield Finding(
+            "This Arm CPU has no bf16 instructions, so a bfloat16 model may die with SIGILL.",
+            "add --dtype float32.",
+        )
+
+
+def triton_cpu(start: Start) -> Iterator[Finding]:
+    added_later = os.path.isdir(f"{sysconfig.get_path('platlib')}/triton/backends/cpu")
+    if start.image["arch"] != "x86_64" or start.image["triton_cpu"] or added_later:
+        return
+    required = start.image["triton_cpu_required"]
+    loss = (
+        f"vLLM {start.image['release']} does not start on x86 without it"
+        if required
+        else "vLLM falls back to its V1 model runner, and models and features that exist only as "
+        "Triton kernels do not run"
+    )
+    yield Finding(
+        f"This image has no triton-cpu: {loss}.",
+        f"rebuild with `vllm-images build --sources upstream`, or put {start.image['triton_cpu_url']} "
+        "in a folder and rebuild with --wheelhouse FOLDER.",
+        fatal=required,
+    )
+
+
+def memory(start: Start) -> Iterator[Finding]:
+    total, available = start.system.memory()
+    if not total:
+        return
+    variable = start.environ.get("VLLM_CPU_KVCACHE_SPACE", "")
+    explicit = int(variable) * GIB if variable.isdigit() else start.options.number("kv-cache-memory-bytes", 0)
+    share = start.options.number("gpu-memory-utilization", _DEFAULT_MEMORY_SHARE)
+    if explicit:
+        if explicit + _OTHER_PROCESSES > available:
+            setting = "VLLM_CPU_KVCACHE_SPACE" if variable.isdigit() else "--kv-cache-memory-bytes"
+            yield Finding(
+                f"A KV cache of {explicit / GIB:.1f} GiB does not fit beside vLLM in the "
+                f"{available / GIB:.1f} GiB of memory that this container can use.",
+                f"lower {setting}, or raise the memory limit (--memory).",
+                fatal=explicit >= total,
+            )
+    elif share * total + _OTHER_PROCESSES > available:
+        yield Finding(
+            f"vLLM will claim {share:.0%} of {total / GIB:.1f} GiB for the model and the KV cache. With its "
+            f"other processes that is unlikely to fit in the {available / GIB:.1f} GiB available.",
+            f"size the KV cache yourself, for example --kv-cache-memory-bytes {max(1, available // 4 // GIB)}G.",
+        )
+
+
+def cpu_quota(start: Start) -> Iterator[Finding]:
+    quota, cores = start.system.cpu_quota(), start.system.cores()
+    bound_by_user = start.environ.get("VLLM_CPU_OMP_THREADS_BIND", "auto") != "auto"
+    if quota is None or quota >= len(cores) or bound_by_user:
+        return
+    count = max(1, math.floor(quota))
+    yield Finding(
+        f"The CPU quota is {quota:g} of {len(cores)} visible cores. vLLM starts its threads by the visible "
+        "cores, so they will be throttled.",
+        f"use --cpuset-cpus {','.join(map(str, cores[:count]))} in place of --cpus, or set "
+        f"VLLM_CPU_OMP_THREADS_BIND=nobind and OMP_NUM_THREADS={count}.",
+    )

@@ -1,0 +1,90 @@
+"""The `vllm` and `vllm-entrypoint` commands of an image."""
+
+import json
+import os
+import shutil
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+from vllm_tools.launcher import arguments, caches, checks, init, recovery
+from vllm_tools.launcher.findings import Start
+from vllm_tools.launcher.system import System
+
+VLLM = "/opt/venv/bin/vllm"
+IMAGE_FACTS = "/opt/vllm-images/image.json"
+SKIP_VARIABLE = "SKIP_STARTUP_CHECKS"
+REFUSED = os.EX_CONFIG
+# What vLLM gets on top of its --shutdown-timeout, so that a plain stop is over within 5 s.
+STOP_SECONDS = 3.5
+
+
+def entrypoint(words: list[str]) -> NoReturn:
+    command = command_for(words)
+    if command[0] == "vllm":
+        vllm(command[1:])
+    _prepare()
+    _run(command, grace=None)
+
+
+def command_for(words: list[str]) -> list[str]:
+    """A program runs as it is. Anything else is the arguments of `vllm serve`, as in the official image."""
+    first = words[0] if words else ""
+    is_model = os.path.isdir(first) or first.endswith(".gguf")
+    if first == "vllm" or (not is_model and shutil.which(first)):
+        return words
+    return ["vllm", "serve", *words]
+
+
+def vllm(words: list[str]) -> NoReturn:
+    _prepare()
+    grace = None
+    if words[:1] == ["serve"]:
+        options = arguments.parse(words[1:])
+        grace = options.number("shutdown-timeout", 0) + STOP_SECONDS
+        if "help" not in options:
+            _check(options)
+            _recover()
+    _run([VLLM, *words], grace)
+
+
+def _prepare() -> None:
+    caches.configure()
+    if "://" in os.environ.get("VLLM_PORT", ""):
+        _say(
+            f"note: ignoring VLLM_PORT={os.environ.pop('VLLM_PORT')}, which Kubernetes sets for a Service "
+            "named vllm. Set enableServiceLinks: false to be rid of it."
+        )
+
+
+def _check(options: arguments.Options) -> None:
+    if os.environ.get(SKIP_VARIABLE, "").lower() not in ("", "0", "false", "no"):
+        return
+    with open(IMAGE_FACTS, "rb") as file:
+        image = json.load(file)
+    findings = checks.run(Start(image, options, os.environ, System(), os.getuid()))
+    for finding in findings:
+        print(finding, file=sys.stderr)
+    if any(finding.fatal for finding in findings):
+        _say(f"not starting. Set {SKIP_VARIABLE}=1 to try anyway.")
+        sys.exit(REFUSED)
+
+
+def _recover() -> None:
+    root = os.environ["VLLM_CACHE_ROOT"]
+    with suppress(OSError):  # An unwritable cache has been reported, or the user chose not to know.
+        for path in recovery.claim(
+            root, [f"{root}/torch_compile_cache", os.environ["TORCHINDUCTOR_CACHE_DIR"]]
+        ):
+            _say(f"note: removed {path}, which an interrupted compilation left unfinished.")
+
+
+def _run(command: list[str], grace: float | None) -> NoReturn:
+    # Under another init (docker run --init) a server still needs the deadline.
+    if os.getpid() == 1 or (grace is not None and os.getppid() == 1):
+        sys.exit(init.supervise(command, grace))
+    init.execute(command)
+
+
+def _say(message: str) -> None:
+    print(f"vllm-images: {message}", file=sys.stderr)
