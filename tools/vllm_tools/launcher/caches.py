@@ -41,9 +41,10 @@ def cpu_key(system: System) -> str:
 
 
 def mounted_cache(home: str, name: str, mounts: set[str]) -> str | None:
-    """`home`/.cache/`name`, if the user mounted it, a folder above it, or its `hub`."""
+    """`home`/.cache/`name`, if the user mounted it, a folder above it, its `hub` or a model in that."""
     folder = f"{home}/.cache/{name}"
-    return folder if any(within(f"{folder}/hub", mount) for mount in mounts) else None
+    hub = f"{folder}/hub"
+    return folder if any(within(hub, mount) or within(mount, hub) for mount in mounts) else None
 
 
 def variables(environ: Mapping[str, str], uid: int, system: System) -> dict[str, str]:
@@ -54,20 +55,27 @@ def variables(environ: Mapping[str, str], uid: int, system: System) -> dict[str,
         home = ROOT_HOME
     homes = [home, IMAGE_HOME] if uid else [home, ROOT_HOME, IMAGE_HOME]
 
-    def mounted(name: str) -> str | None:
-        return next(filter(None, (mounted_cache(folder, name, mounts) for folder in homes)), None)
+    def supplied(name: str) -> str | None:
+        """A cache in a home folder: mounted there, or copied there by a derived image."""
+        for folder in homes:
+            if mounted_cache(folder, name, mounts) or os.path.isdir(f"{folder}/.cache/{name}/hub"):
+                return f"{folder}/.cache/{name}"
+        return None
 
     chosen = environ.get("XDG_CACHE_HOME")
-    models = f"{chosen}/huggingface" if chosen else mounted("huggingface") or f"{CACHE}/huggingface"
-    user = f"{chosen or mounted('vllm') or CACHE}/user-{uid}"
+    models = f"{chosen}/huggingface" if chosen else supplied("huggingface") or f"{CACHE}/huggingface"
+    compiled = chosen or supplied("vllm")
+    user = f"{compiled if compiled and writable(compiled) else CACHE}/user-{uid}"
     private = f"{user}/{cpu_key(system)}"
 
     wanted = {name: f"{private}/{folder}" for name, folder in PRIVATE_FOLDERS.items()}
     wanted["HF_HOME"] = models
-    wanted["MODELSCOPE_CACHE"] = f"{mounted('modelscope') or f'{chosen or CACHE}/modelscope'}/hub"
-    if not writable(models):
+    wanted["MODELSCOPE_CACHE"] = f"{supplied('modelscope') or f'{CACHE}/modelscope'}/hub"
+    if not writable(environ.get("HF_HOME") or models):
         wanted["HF_MODULES_CACHE"] = f"{user}/huggingface-modules"
         wanted["HF_XET_CACHE"] = f"{user}/huggingface-xet"
+    if not environ.get("HF_HOME") and os.path.isfile(token := f"{home}/.cache/huggingface/token"):
+        wanted["HF_TOKEN_PATH"] = token
     if not os.path.exists(f"{home}/.config/vllm") and not environ.get("XDG_CONFIG_HOME"):
         wanted["VLLM_CONFIG_ROOT"] = f"{user}/config"
     # getpass.getuser(), which torch calls on import, raises for a UID with no passwd entry.
@@ -75,12 +83,16 @@ def variables(environ: Mapping[str, str], uid: int, system: System) -> dict[str,
         wanted["USER"] = "vllm"
     added = {name: value for name, value in wanted.items() if not environ.get(name)}
 
-    # A home with something mounted in it (.aws, .netrc) must stay, writable or not.
-    if home == "/" or (home == IMAGE_HOME and not any(within(mount, home) for mount in mounts)):
+    # An unused home moves too, for the libraries that have no variable. One with files (.aws) must stay.
+    if home == "/" or (home == IMAGE_HOME and home not in mounts and _empty(system.root + home)):
         home = user
     if home != environ.get("HOME"):
         added["HOME"] = home
     return added
+
+
+def _empty(folder: str) -> bool:
+    return not (os.access(folder, os.R_OK) and os.listdir(folder))
 
 
 def share(folder: str) -> None:
@@ -100,9 +112,8 @@ def configure() -> None:
     os.environ.update(variables(os.environ, uid, system))
     if CACHE not in system.mount_points():
         return
-    # Either may exist already or be impossible. The start-up checks report what matters.
-    for create in (lambda: os.mkdir(f"{CACHE}/user-{uid}", 0o700), lambda: share(f"{CACHE}/huggingface")):
-        try:
-            create()
-        except OSError:
-            continue
+    try:
+        os.makedirs(f"{CACHE}/user-{uid}", 0o700, exist_ok=True)
+        share(f"{CACHE}/huggingface")
+    except OSError:
+        pass  # It exists already, or cannot be made. The start-up checks report what matters.

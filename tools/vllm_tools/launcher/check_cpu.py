@@ -14,7 +14,7 @@ _OTHER_PROCESSES = 1.5 * GIB
 
 def instruction_set(start: Start) -> Iterator[Finding]:
     flags = start.system.cpu_flags()
-    if start.image["arch"] != "x86_64" or not flags:
+    if start.image.arch != "x86_64" or not flags:
         return
     if "avx2" not in flags:
         yield Finding(
@@ -28,10 +28,10 @@ def instruction_set(start: Start) -> Iterator[Finding]:
     needed = "avx2"
     if flags >= {"avx512f", "avx512vl", "avx512bw", "avx512dq"}:
         needed = "avx512bf16" if "avx512_bf16" in flags else "avx512"
-    if needed not in start.image["cpu_isa"]:
+    if needed not in start.image.cpu_isa:
         yield Finding(
             f"On this CPU vLLM loads its {needed} kernels, and the image has only "
-            f"{', '.join(start.image['cpu_isa'])}.",
+            f"{', '.join(start.image.cpu_isa)}.",
             "rebuild with `vllm-images build --cpu-isa all`, or on this machine with --cpu-isa native.",
             fatal=True,
         )
@@ -40,7 +40,7 @@ def instruction_set(start: Start) -> Iterator[Finding]:
 def arm_bfloat16(start: Start) -> Iterator[Finding]:
     flags = start.system.cpu_flags()
     may_use_it = start.options.get("dtype", "auto") in ("auto", "bfloat16")
-    if start.image["arch"] == "aarch64" and flags and "bf16" not in flags and may_use_it:
+    if start.image.arch == "aarch64" and flags and "bf16" not in flags and may_use_it:
         yield Finding(
             "This Arm CPU has no bf16 instructions, so a bfloat16 model may die with SIGILL.",
             "add --dtype float32.",
@@ -49,18 +49,18 @@ def arm_bfloat16(start: Start) -> Iterator[Finding]:
 
 def triton_cpu(start: Start) -> Iterator[Finding]:
     added_later = os.path.isdir(f"{sysconfig.get_path('platlib')}/triton/backends/cpu")
-    if start.image["arch"] != "x86_64" or start.image["triton_cpu"] or added_later:
+    if start.image.arch != "x86_64" or start.image.triton_cpu or added_later:
         return
-    required = start.image["triton_cpu_required"]
+    required = start.image.triton_cpu_required
     loss = (
-        f"vLLM {start.image['release']} does not start on x86 without it"
+        f"vLLM {start.image.release} does not start on x86 without it"
         if required
         else "vLLM falls back to its V1 model runner, and models and features that exist only as "
         "Triton kernels do not run"
     )
     yield Finding(
         f"This image has no triton-cpu: {loss}.",
-        f"rebuild with `vllm-images build --sources upstream`, or put {start.image['triton_cpu_url']} "
+        f"rebuild with `vllm-images build --sources upstream`, or put {start.image.triton_cpu_url} "
         "in a folder and rebuild with --wheelhouse FOLDER.",
         fatal=required,
     )
@@ -83,10 +83,11 @@ def memory(start: Start) -> Iterator[Finding]:
                 fatal=explicit >= total,
             )
     elif share * total + _OTHER_PROCESSES > available:
+        size = max(1, available // 4 // GIB)
         yield Finding(
             f"vLLM will claim {share:.0%} of {total / GIB:.1f} GiB for the model and the KV cache. With its "
             f"other processes that is unlikely to fit in the {available / GIB:.1f} GiB available.",
-            f"size the KV cache yourself, for example --kv-cache-memory-bytes {max(1, available // 4 // GIB)}G.",
+            f"size the KV cache yourself, for example --kv-cache-memory-bytes {size}G.",
         )
 
 

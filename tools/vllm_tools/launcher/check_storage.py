@@ -7,7 +7,7 @@ from vllm_tools.launcher import caches
 from vllm_tools.launcher.findings import GIB, MIB, Finding, Start
 from vllm_tools.launcher.system import nearest_existing, within, writable
 
-# vLLM's largest ring buffer: it refuses to start unless this much is free. Pages are taken as they are used.
+# vLLM refuses to start unless its largest ring buffer fits. Pages are taken only as they are used.
 _WORKER_RING = 240 * MIB
 _SCHEDULER_RING = 160 * MIB
 _COMPILE_CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
@@ -18,7 +18,7 @@ def shared_memory(start: Start) -> Iterator[Finding]:
         start.options.number("tensor-parallel-size", 1) * start.options.number("pipeline-parallel-size", 1)
     )
     backend = start.options.get("distributed-executor-backend")
-    on_cpu = start.image["device"] == "cpu" and start.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") != "0"
+    on_cpu = start.image.device == "cpu" and start.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") != "0"
     if not (on_cpu or workers > 1 or backend == "mp"):
         return  # One worker runs inside the engine's process, with no ring buffer.
     path = start.system.root + "/dev/shm"
@@ -48,7 +48,7 @@ def temporary_folder(start: Start) -> Iterator[Finding]:
 
 def compile_caches(start: Start) -> Iterator[Finding]:
     # With no Triton and no compilation, a model may run without loading anything from the cache.
-    may_work = start.image["device"] == "cpu" and not start.image["triton_cpu"]
+    may_work = start.image.device == "cpu" and not start.image.triton_cpu
     may_work = may_work and "enforce-eager" in start.options
     folders = [start.environ[name] for name in _COMPILE_CACHES]
     if blocked := next((nearest_existing(folder) for folder in folders if not writable(folder)), None):

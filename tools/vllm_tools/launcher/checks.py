@@ -27,5 +27,5 @@ _BY_DEVICE: dict[str, list[Check]] = {
 
 def run(start: Start) -> list[Finding]:
     """Every finding, the fatal ones last, where they are seen."""
-    checks = _STORAGE + _BY_DEVICE[start.image["device"]]
+    checks = _STORAGE + _BY_DEVICE[start.image.device]
     return sorted((finding for check in checks for finding in check(start)), key=lambda found: found.fatal)

@@ -1,8 +1,9 @@
 """What a start-up check is given, and what it reports."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from vllm_tools.facts import Facts
 from vllm_tools.launcher.arguments import Options
 from vllm_tools.launcher.system import System
 
@@ -13,7 +14,7 @@ GIB = 1 << 30
 class Start(NamedTuple):
     """One attempt to start a server."""
 
-    image: Mapping[str, Any]
+    image: Facts
     options: Options
     environ: Mapping[str, str]
     system: System

@@ -1,18 +1,18 @@
 """The `vllm` and `vllm-entrypoint` commands of an image."""
 
-import json
 import os
 import shutil
 import sys
 from contextlib import suppress
 from typing import NoReturn
 
-from vllm_tools.launcher import arguments, caches, checks, init, recovery
-from vllm_tools.launcher.findings import Start
+from vllm_tools import facts
+from vllm_tools.errors import ToolError
+from vllm_tools.launcher import arguments, caches, check_storage, checks, init, recovery
+from vllm_tools.launcher.findings import Finding, Start
 from vllm_tools.launcher.system import System
 
 VLLM = "/opt/venv/bin/vllm"
-IMAGE_FACTS = "/opt/vllm-images/image.json"
 SKIP_VARIABLE = "SKIP_STARTUP_CHECKS"
 REFUSED = os.EX_CONFIG
 # What vLLM gets on top of its --shutdown-timeout, so that a plain stop is over within 5 s.
@@ -43,13 +43,18 @@ def vllm(words: list[str]) -> NoReturn:
         options = arguments.parse(words[1:])
         grace = options.number("shutdown-timeout", 0) + STOP_SECONDS
         if "help" not in options:
-            _check(options)
+            if start := _start(options):
+                _report(checks.run(start))
             _recover()
+    elif words[:1] in (["bench"], ["run-batch"]) and (start := _start(arguments.Options())):
+        _report([finding._replace(fatal=False) for finding in check_storage.model_cache(start)])
     _run([VLLM, *words], grace)
 
 
 def _prepare() -> None:
     caches.configure()
+    with suppress(OSError):
+        os.makedirs(os.environ["HOME"], 0o700, exist_ok=True)
     if "://" in os.environ.get("VLLM_PORT", ""):
         _say(
             f"note: ignoring VLLM_PORT={os.environ.pop('VLLM_PORT')}, which Kubernetes sets for a Service "
@@ -57,12 +62,19 @@ def _prepare() -> None:
         )
 
 
-def _check(options: arguments.Options) -> None:
+def _start(options: arguments.Options) -> Start | None:
+    """None when the checks are switched off or have nothing to go by."""
     if os.environ.get(SKIP_VARIABLE, "").lower() not in ("", "0", "false", "no"):
-        return
-    with open(IMAGE_FACTS, "rb") as file:
-        image = json.load(file)
-    findings = checks.run(Start(image, options, os.environ, System(), os.getuid()))
+        return None
+    try:
+        image = facts.read_facts()
+    except ToolError as error:
+        _say(f"warning: skipping the start-up checks: {error}")
+        return None
+    return image and Start(image, options, os.environ, System(), os.getuid())
+
+
+def _report(findings: list[Finding]) -> None:
     for finding in findings:
         print(finding, file=sys.stderr)
     if any(finding.fatal for finding in findings):
