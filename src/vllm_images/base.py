@@ -1,0 +1,125 @@
+"""A Debian 13 base made by mmdebstrap, for builds that ask no registry."""
+
+import hashlib
+import io
+import json
+import platform
+import tarfile
+import time
+from pathlib import Path
+
+from vllm_images import debian, host_apt, paths, ui
+from vllm_images.engine import Engine, connect
+from vllm_images.network import Network
+
+# Debian 13's release day. File times are clamped to it, so equal packages give an equal image ID.
+_EPOCH = "1754697600"
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+# Runs on the host, with the new root as $1: take out the host and the manuals, and keep them out.
+_FINISH = r"""
+set -eu
+cd "${1:?}"
+rm -f etc/apt/apt.conf.d/99mmdebstrap etc/resolv.conf etc/hostname
+mv etc/apt/sources.list.d/*debian.sources etc/apt/sources.list.d/new
+mv etc/apt/sources.list.d/new etc/apt/sources.list.d/debian.sources
+find usr/share/doc -type f ! -name copyright -delete
+find usr/share/doc -xtype l -delete
+find usr/share/man usr/share/info usr/share/locale ! -type d -delete
+cat > etc/dpkg/dpkg.cfg.d/no-manuals <<END
+path-exclude /usr/share/doc/*
+path-include /usr/share/doc/*/copyright
+path-exclude /usr/share/info/*
+path-exclude /usr/share/locale/*/LC_MESSAGES/*.mo
+path-exclude /usr/share/man/*
+END
+echo 'Acquire::Languages "none";' > etc/apt/apt.conf.d/no-languages
+"""
+
+
+def local_base(network: Network, refresh: bool = False, engine: Engine | None = None) -> str | None:
+    """Put the base into the engine. The value for `--build-context base=`, or None if this host cannot make one.
+
+    An `oci-layout://` context would need no engine, but Docker 26's overlay2 store cannot read one.
+    """
+    if not debian.usable():
+        return None
+    engine = engine or connect()
+    archive = paths.state_dir() / "base" / "image.tar"
+    with debian.locked(archive.parent):
+        tag = None if refresh else archived_tag(archive)
+        tag = tag or _make(network, archive)
+        if not engine.inspect_image(tag):
+            engine.run("load", "--input", str(archive))
+    return f"docker-image://{tag}"
+
+
+def _make(network: Network, archive: Path) -> str:
+    variables = _mmdebstrap(network)
+    with ui.step("Making the Debian 13 base"), debian.scratch_folder(archive.parent) as scratch:
+        (scratch / "debian.sources").write_text(debian.sources(network, debian.SUITE))
+        (scratch / "apt.conf").write_text(debian.apt_settings(network, scratch))
+        command = [
+            "mmdebstrap",
+            "--mode=root",
+            "--variant=minbase",
+            "--include=ca-certificates",
+            "--aptopt=apt.conf",
+            "--dpkgopt=force-unsafe-io",
+            # With nothing of the host mounted inside, the scratch folder is always safe to delete.
+            "--skip=chroot/mount,output/dev",
+            f"--customize-hook={_FINISH}",
+            *(debian.SUITE, "root.tar", "debian.sources"),
+        ]
+        debian.run(command, scratch, TMPDIR=str(scratch), SOURCE_DATE_EPOCH=_EPOCH, **variables)
+        return write_archive(scratch / "root.tar", archive)
+
+
+def _mmdebstrap(network: Network) -> dict[str, str]:
+    """Unpack the host release's mmdebstrap, with the Perl modules it lacks; return the variables to run it."""
+    tree = paths.state_dir() / "programs" / "mmdebstrap"
+    with debian.locked(tree.parent):
+        if not tree.exists():
+            with ui.step("Fetching mmdebstrap from Debian's packages"):
+                suite = host_apt.codename() or debian.SUITE
+                debian.unpack(network, {suite: ["mmdebstrap"]}, tree, dependencies=True)
+    modules = [*tree.glob("usr/share/perl/5.*"), *tree.glob("usr/lib/*/perl/5.*")]
+    return {"PATH": f"{debian.SYSTEM_PATH}:{tree}/usr/bin", "PERL5LIB": ":".join(map(str, modules))}
+
+
+def write_archive(root: Path, archive: Path) -> str:
+    """Wrap a root file system for `docker load`, and return its tag, which names its content.
+
+    `docker import` would stamp the time on it, and so give another image ID on each engine.
+    """
+    with root.open("rb") as file:
+        layer = hashlib.file_digest(file, "sha256").hexdigest()
+    config = {
+        "architecture": _ARCHITECTURES.get(platform.machine(), platform.machine()),
+        "os": "linux",
+        "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(int(_EPOCH))),
+        "config": {"Env": [f"PATH={debian.SYSTEM_PATH}"], "Cmd": ["bash"]},
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{layer}"]},
+        "history": [{"created_by": f"mmdebstrap --variant=minbase {debian.SUITE}"}],
+    }
+    tag = f"vllm-images-base:{hashlib.sha256(json.dumps(config).encode()).hexdigest()[:12]}"
+    manifest = [{"Config": "config.json", "RepoTags": [tag], "Layers": ["layer.tar"]}]
+    draft = root.with_name("draft.tar")
+    with tarfile.open(draft, "w") as tar:
+        tar.add(root, "layer.tar")
+        for name, document in (("config.json", config), ("manifest.json", manifest)):
+            content = json.dumps(document).encode()
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            tar.addfile(entry, io.BytesIO(content))
+    draft.replace(archive)
+    return tag
+
+
+def archived_tag(archive: Path) -> str | None:
+    """None if the archive is missing or cut short: its manifest comes last."""
+    try:
+        with tarfile.open(archive) as tar:
+            return str(json.load(tar.extractfile("manifest.json") or io.BytesIO())[0]["RepoTags"][0])
+    except (OSError, ValueError, LookupError, tarfile.TarError):
+        return None

@@ -1,0 +1,142 @@
+"""Debian's packages, signature-checked and unpacked into a folder. Nothing is installed on the host."""
+
+import fcntl
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from vllm_images import host_apt, ui
+from vllm_images.errors import UserError
+from vllm_images.network import PROXY_VARIABLES, Network, redact
+
+SUITE = "trixie"
+KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+_MIRROR_FIX = "Check the connection and the proxy, or set DEBIAN_MIRROR and DEBIAN_SECURITY_MIRROR."
+_FIXES = {
+    r"No space left|enough free space": "Free some disk space, or set VLLM_IMAGES_STATE to a larger disk.",
+    r"certificate": "Set SSL_CERT_FILE to a PEM file that includes the mirror's CA.",
+    r"\b40[13] +[A-Z]": "Put a valid login for the mirror in ~/.netrc or in DEBIAN_MIRROR.",
+    r"is not signed|NO_PUBKEY|signatures? ": "Use a mirror that serves Debian's own signed files "
+    "(DEBIAN_MIRROR), and update the host's debian-archive-keyring.",
+}
+
+
+def usable() -> bool:
+    """Whether this is root on a Debian whose C library runs Debian 13's Docker."""
+    return os.geteuid() == 0 and host_apt.codename() in ("bookworm", SUITE)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs of the command out of a folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            ui.say(f"Waiting for another vllm-images that is working in {folder}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def sources(network: Network, suite: str) -> str:
+    """A release with its updates and security fixes, in the form that Debian's own container image has."""
+    if not network.debian_mirror:
+        raise UserError("The host's apt sources name no Debian mirror.", "Set DEBIAN_MIRROR to one.")
+    archives = [(network.debian_mirror, f"{suite} {suite}-updates")]
+    if network.debian_security_mirror:
+        archives.append((network.debian_security_mirror, f"{suite}-security"))
+    else:
+        ui.warn(f"no security mirror is known, so {suite}'s fixes are left out. Set DEBIAN_SECURITY_MIRROR.")
+    return "\n".join(
+        f"Types: deb\nURIs: {url}\nSuites: {suites}\nComponents: main\nSigned-By: {KEYRING}\n"
+        for url, suites in archives
+    )
+
+
+def apt_settings(network: Network, scratch: Path) -> str:
+    """apt.conf text for reaching the mirrors. It refers to a file of logins, written into `scratch`."""
+    logins = network.logins
+    with (scratch / "auth.conf").open("w") as auth:
+        for url in map(urlsplit, filter(None, (network.debian_mirror, network.debian_security_mirror))):
+            if login := logins.get(url.hostname or ""):
+                # Without the scheme, apt uses a login for HTTPS only.
+                auth.write(f'machine {url.scheme}://{url.netloc} login "{login[0]}" password "{login[1]}"\n')
+    lines = [
+        *host_apt.connection_settings(),
+        f'Dir::Etc::netrc "{auth.name}";',
+        'Acquire::Languages "none";',
+        'APT::Update::Error-Mode "any";',
+        # apt's own user cannot enter the state folder.
+        'APT::Sandbox::User "root";',
+    ]
+    if network.ca_file:
+        lines.append(f'Acquire::https::CaInfo "{network.ca_file}";')
+    return "\n".join(lines) + "\n"
+
+
+def run(command: Sequence[str | Path], cwd: Path, **variables: str) -> None:
+    """Run one of Debian's tools, with nothing from the user's environment but the proxy."""
+    proxies = {name.lower(): os.environ[name] for name in PROXY_VARIABLES if name in os.environ}
+    done = subprocess.run(
+        command,
+        cwd=cwd,
+        env={"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8", **proxies, **variables},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        umask=0o022,
+    )
+    if done.returncode:
+        lines = redact(done.stdout).splitlines()
+        reason = "\n  ".join([line for line in lines if line.startswith("E: ")][:3] or lines[-5:])
+        fix = next((fix for sign, fix in _FIXES.items() if re.search(sign, reason)), _MIRROR_FIX)
+        raise UserError(f"{Path(command[0]).name} failed:\n  {reason}", fix)
+
+
+def unpack(
+    network: Network, packages: Mapping[str, Sequence[str]], target: Path, *, dependencies: bool = False
+) -> None:
+    """Make `target`, all at once, from the packages of each suite, and on request those that the host lacks."""
+    with scratch_folder(target.parent) as scratch:
+        for number, (suite, names) in enumerate(packages.items()):
+            for package in _download(network, suite, names, scratch / str(number), dependencies):
+                run(["dpkg-deb", "--extract", package, scratch / "tree"], scratch)
+        (scratch / "tree").rename(target)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A folder that only its owner can read. The caller holds the lock, so any other one is a killed run's."""
+    for stale in parent.glob("scratch-*"):
+        shutil.rmtree(stale)
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=parent) as scratch:
+        yield Path(scratch)
+
+
+def _download(
+    network: Network, suite: str, names: Sequence[str], root: Path, dependencies: bool
+) -> list[Path]:
+    archives = root / "var/cache/apt/archives"
+    for folder in (archives / "partial", root / "var/lib/apt/lists/partial", root / "etc/apt/sources.list.d"):
+        folder.mkdir(parents=True)
+    (root / "etc/apt/sources.list.d/debian.sources").write_text(sources(network, suite))
+    # With its own Dir, apt reads none of the host's sources or hooks. It only looks at what is installed.
+    (root / "apt.conf").write_text(
+        f'Dir "{root}";\nDir::State::status "/var/lib/dpkg/status";\nDebug::NoLocking "true";\n'
+        + apt_settings(network, root)
+    )
+    fetch = ["install", "--download-only", "--reinstall", "--no-install-recommends", "--yes"]
+    for action in (["update"], [*(fetch if dependencies else ["download"]), *names]):
+        run(["apt-get", *action], archives, APT_CONFIG=str(root / "apt.conf"))
+    return sorted(archives.glob("*.deb"))
