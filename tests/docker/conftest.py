@@ -1,0 +1,119 @@
+"""Options and fixtures of the container tests: `pytest tests/docker --device cpu|cuda`."""
+
+import os
+from contextlib import closing
+
+import docker
+import pytest
+
+from support.containers import Containers
+from vllm_images import engine as engines
+from vllm_images import hub, network
+from vllm_images.errors import UserError
+
+TARGETS = {"image": "vllm-openai", "test_image": "vllm-test", "dev_image": "vllm-dev"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=("cpu", "cuda"), default="cpu", help="whose images to test")
+    parser.addoption("--image", help="the vllm-openai image to test (default: vllm-openai:DEVICE)")
+    parser.addoption("--targets", default=",".join(TARGETS.values()), help="comma-separated targets to test")
+
+
+def pytest_configure(config):
+    if unknown := set(_targets(config)) - set(TARGETS.values()):
+        raise pytest.UsageError(f"--targets: {sorted(unknown)} is not among {list(TARGETS.values())}")
+
+
+def pytest_generate_tests(metafunc):
+    if "any_image" in metafunc.fixturenames:
+        metafunc.parametrize("any_image", _targets(metafunc.config), indirect=True, scope="session")
+
+
+def pytest_collection_modifyitems(config, items):
+    other_device = "cuda" if config.getoption("device") == "cpu" else "cpu"
+    unlisted = {fixture for fixture, target in TARGETS.items() if target not in _targets(config)}
+    left_out = [i for i in items if i.get_closest_marker(other_device) or unlisted & set(i.fixturenames)]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+def _targets(config):
+    return config.getoption("targets").split(",")
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    return pytestconfig.getoption("device")
+
+
+@pytest.fixture(scope="session")
+def engine():
+    try:
+        return engines.connect()
+    except UserError as error:
+        pytest.exit(str(error), returncode=1)
+
+
+@pytest.fixture(scope="session")
+def client(engine):
+    # The SDK does not follow the client's contexts, which Docker Desktop and rootless engines use.
+    host = engine.run("context", "inspect", "--format", "{{.Endpoints.docker.Host}}").stdout.strip()
+    with closing(docker.from_env(environment=engine.env | {"DOCKER_HOST": host}, timeout=300)) as sdk:
+        yield sdk
+
+
+@pytest.fixture(scope="session")
+def built(engine, device, pytestconfig):
+    """Gives the name of a target's image under test."""
+
+    def name_of(target):
+        name = (target == "vllm-openai" and pytestconfig.getoption("image")) or f"{target}:{device}"
+        if not engine.inspect_image(name):
+            pytest.fail(
+                f"There is no image {name}. Build it with `make images DEVICE={device}`.", pytrace=False
+            )
+        return name
+
+    return name_of
+
+
+@pytest.fixture(scope="session")
+def image(built):
+    return built("vllm-openai")
+
+
+@pytest.fixture(scope="session")
+def test_image(built):
+    return built("vllm-test")
+
+
+@pytest.fixture(scope="session")
+def dev_image(built):
+    return built("vllm-dev")
+
+
+@pytest.fixture(scope="session")
+def any_image(built, request):
+    return built(request.param)
+
+
+def _containers(engine, client):
+    with Containers(engine, client) as made:
+        yield made
+
+
+containers = pytest.fixture(_containers, name="containers")
+module_containers = pytest.fixture(_containers, name="module_containers", scope="module")
+session_containers = pytest.fixture(_containers, name="session_containers", scope="session")
+
+
+@pytest.fixture(scope="session")
+def hub_options():
+    """SDK options for a container that downloads a model. The CA is in `mounts`, which leaves `volumes` free."""
+    host = network.host_network()
+    options = {"network_mode": "host", "environment": hub.container_variables(host, os.environ), "mounts": []}
+    if host.ca_file:
+        bundle = str(network.shared_bundle(host.ca_file))
+        options["mounts"].append(docker.types.Mount(hub.CA_IN_CONTAINER, bundle, "bind", read_only=True))
+    return options

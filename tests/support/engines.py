@@ -1,0 +1,34 @@
+"""Engines for tests that must not disturb the one in use."""
+
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from vllm_images import debian, engine, paths
+from vllm_images.private_engine import OTHER_BRIDGE, PrivateEngine
+
+
+@contextmanager
+def throwaway_folder(prefix="throwaway-"):
+    """A folder for an engine's data. It is in the state folder, since overlay2 may not work on /tmp."""
+    if not debian.usable() or OTHER_BRIDGE.exists():
+        pytest.skip("a private engine needs root on a Debian host with no other engine")
+    paths.state_dir().mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=paths.state_dir()))
+    try:
+        yield folder
+    finally:
+        PrivateEngine(folder).stop()
+        shutil.rmtree(folder)
+
+
+@contextmanager
+def throwaway_engine(containerd_store=False):
+    """An empty `Engine` that is deleted afterwards. `base.local_base(network, engine=...)` gives it a base."""
+    with throwaway_folder() as folder:
+        private = PrivateEngine(folder, containerd_store=containerd_store)
+        private.start()
+        yield engine.attach(private)
