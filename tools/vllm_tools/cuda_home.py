@@ -22,7 +22,7 @@ REQUIRED = {
 }
 
 # cuda.h renames functions by macro; each setting reveals a different set of exported names.
-API_VARIANTS = ([], ["-DCUDA_API_PER_THREAD_DEFAULT_STREAM"], ["-D__CUDA_API_VERSION_INTERNAL"])
+API_VARIANTS = ((), ("-DCUDA_API_PER_THREAD_DEFAULT_STREAM",), ("-D__CUDA_API_VERSION_INTERNAL",))
 
 CUDA_ERROR_STUB_LIBRARY = 34
 

@@ -1,0 +1,106 @@
+"""Run the doctor in any image that holds vLLM. Its code travels on stdin, so the engine may be remote."""
+
+import base64
+import io
+import uuid
+import zipfile
+from pathlib import Path
+from subprocess import CompletedProcess
+
+import vllm_tools
+from vllm_images import ui
+from vllm_images.engine import Engine
+from vllm_images.errors import UserError
+from vllm_tools.doctor.cli import COULD_NOT_CHECK, TIMEOUT
+from vllm_tools.doctor.report import Report
+
+INTERPRETERS = ("python3", "python")
+ENGINE_FAILED = 125
+START_ALLOWANCE = 60
+
+# Any Python can parse this, so an old one says what is wrong.
+BOOTSTRAP = """
+import base64, io, sys, tempfile, zipfile
+if sys.version_info < (3, 10):
+    sys.exit("error: the doctor needs Python 3.10 or later, and this is " + sys.version.split()[0])
+with tempfile.TemporaryDirectory() as folder:
+    zipfile.ZipFile(io.BytesIO(base64.b64decode(sys.stdin.read()))).extractall(folder)
+    sys.path[:] = [folder] + [entry for entry in sys.path if entry]
+    from vllm_tools.doctor.cli import main
+    sys.exit(main(sys.argv[1:]))
+"""
+
+
+def doctor(engine: Engine, image: str, as_json: bool, gpu: bool) -> int:
+    """Print the report and return 0 or 1. When there is none, raise a UserError with exit code 2."""
+    try:
+        with ui.step(f"Examining {image}"):
+            report = examine(engine, image, gpu)
+    except UserError as error:
+        raise UserError(error.cause, error.fix, COULD_NOT_CHECK) from error
+    print(report.to_json() if as_json else report.to_table())
+    return report.exit_code
+
+
+def examine(engine: Engine, image: str, gpu: bool) -> Report:
+    if not (details := engine.inspect_image(image)):
+        raise UserError(f"The engine has no image named {image}.", "Build it, or `docker pull` it first.")
+    code = packed_tools()
+    attempts = []
+    for interpreter in INTERPRETERS:
+        done = _run(engine, details["Id"], interpreter, code, gpu)
+        if report := _report(done.stdout):
+            return report
+        if done.returncode == ENGINE_FAILED or (gpu and "nvidia-container" in done.stderr):
+            fix = "Install NVIDIA's container toolkit, or leave out --gpu." if gpu else "Check `docker info`."
+            raise UserError(f"The engine could not start {image}: {_reason(done)}", fix)
+        attempts.append(f"  {interpreter}: {_reason(done)}")
+    raise UserError(
+        "\n".join([f"The doctor could not run in {image}.", *attempts]),
+        "The image needs vLLM in a Python 3.10 or later on its PATH, built for this machine's architecture.",
+    )
+
+
+def packed_tools() -> str:
+    package = Path(vllm_tools.__file__).parent
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for path in sorted(package.rglob("*.py")):
+            archive.write(path, path.relative_to(package.parent))
+    return base64.b64encode(buffer.getvalue()).decode("ascii")
+
+
+def _run(engine: Engine, image: str, interpreter: str, code: str, gpu: bool) -> CompletedProcess[str]:
+    name = f"vllm-images-doctor-{uuid.uuid4().hex[:12]}"
+    options = ["--interactive", "--network=none", "--no-healthcheck", "--security-opt=no-new-privileges"]
+    arguments = ["-c", BOOTSTRAP, "--json"]
+    if gpu:
+        options.append("--gpus=all")
+        arguments.append("--gpu")
+    try:
+        return engine.run(
+            *("run", "--rm", f"--name={name}", *options, f"--entrypoint={interpreter}", image, *arguments),
+            check=False,
+            input=code,
+            timeout=TIMEOUT + START_ALLOWANCE,
+        )
+    finally:
+        # --rm does not cover a client that timed out or was interrupted.
+        engine.run("rm", "--force", "--volumes", name, check=False, timeout=START_ALLOWANCE)
+
+
+def _report(stdout: str) -> Report | None:
+    """The report comes last; the image's own start-up code may have printed before it."""
+    try:
+        return Report.from_json(stdout[stdout.rfind("\n{\n") + 1 :])
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def _reason(done: CompletedProcess[str]) -> str:
+    if "executable file not found" in done.stderr:
+        return "not on the image's PATH"
+    lines = [
+        line for line in done.stderr.splitlines() if line and not line.startswith(("fix: ", "Run '", "See '"))
+    ]
+    return lines[-1].removeprefix("error: ") if lines else f"ended with status {done.returncode}"

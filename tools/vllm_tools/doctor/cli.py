@@ -1,0 +1,70 @@
+"""The `vllm-doctor` command."""
+
+import argparse
+import os
+import signal
+import sys
+import tempfile
+import time
+
+from vllm_tools.doctor.context import Context, allows_execution
+from vllm_tools.doctor.probes import PROBES
+from vllm_tools.doctor.report import Report
+from vllm_tools.doctor.runner import run_probes
+from vllm_tools.errors import ToolError
+from vllm_tools.gate.environment import Environment
+
+COULD_NOT_CHECK = 2
+TIMEOUT = 55.0
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="vllm-doctor",
+        description="Check this environment's vLLM: its files, its libraries and its compilers.",
+        epilog="Exits with 0 when healthy or with warnings only, 1 on faults, 2 when it could not check.",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument("--gpu", action="store_true", help="also run kernels on the GPU")
+    parser.add_argument(
+        "--timeout", type=seconds, default=TIMEOUT, help="seconds for all checks together (%(default)g)"
+    )
+    arguments = parser.parse_args(argv)
+    # `docker stop` then ends the probes and removes their files, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        report = examine(arguments.gpu, arguments.timeout)
+    except ToolError as error:
+        print(f"error: {error.cause}\nfix: {error.fix}", file=sys.stderr)
+        return COULD_NOT_CHECK
+    except KeyboardInterrupt:
+        print("error: interrupted", file=sys.stderr)
+        return COULD_NOT_CHECK
+    print(report.to_json() if arguments.json else report.to_table())
+    return report.exit_code
+
+
+def seconds(text: str) -> float:
+    if not 0 < (value := float(text)) < float("inf"):
+        raise ValueError(text)
+    return value
+
+
+def examine(gpu: bool, timeout: float) -> Report:
+    started = time.monotonic()
+    environment = Environment.current()
+    if not (vllm := environment.installed.get("vllm")):
+        raise ToolError(f"vLLM is not installed for {sys.executable}", "put vLLM's Python first on PATH")
+    with tempfile.TemporaryDirectory(prefix="vllm-doctor-", dir=scratch_parent()) as scratch:
+        context = Context(vllm.version, environment.device or "other", gpu, scratch)
+        findings = run_probes(PROBES, context, timeout)
+    return Report(context.version, context.device, round(time.monotonic() - started, 1), findings)
+
+
+def scratch_parent() -> str:
+    """A writable folder, if possible one from which compiled code can be loaded."""
+    candidates = (os.environ.get("TMPDIR", ""), "/tmp", "/cache", "/dev/shm")
+    writable = [path for path in candidates if os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK)]
+    if not writable:
+        raise ToolError("there is no folder to write to", "start the container with --tmpfs /tmp:exec")
+    return os.path.abspath(next(filter(allows_execution, writable), writable[0]))
