@@ -11,7 +11,7 @@ Exit status: 0 done; 1 --check found something to drop, or a --drop rule names a
 never mention; 2 unreadable or ambiguous input. On 1 and 2 nothing is written.
 """
 
-# Starting Python and importing `packaging` is most of a run, so rarely needed modules are imported where used.
+# Start-up is most of a run, so rarely needed modules are imported where they are used.
 import argparse
 import codecs
 import getopt
@@ -47,13 +47,15 @@ INCLUDE_OPTIONS = {"-r", "--requirement", "-c", "--constraint"}
 
 CODING_HEADER = re.compile(rb"(?:.*\n)??#.*?coding[:=][ \t]*([-\w.]+)")
 PHYSICAL_LINE = re.compile(r"(?!\Z)([^\r\n]*)(?:\r\n?|\n|\Z)")
+HASH_LINES = re.compile(r"(?:( +--hash=sha256:[0-9a-f]+ )\\\r?\n)++")
 INDENTED_COMMENTS = re.compile(r"(?:[ \t]+#[^\r\n]*(?:\r\n?|\n|\Z))*")
 COMMENT = re.compile(r"(?<!\S)#")
 OPTIONS = re.compile(r"(?<!\S)-")
-HASH = re.compile(r"--hash[= ]\w+:\w+(?!\S)")
-EDITABLE = re.compile(r"-e=?\s*|--editable[=\s]\s*")
+ONLY_HASHES = re.compile(r"(?:--hash=\w+:\w+(?:\s+|$))*+")
+PLAIN_PIN = re.compile(r"([a-z0-9]+(?:-[a-z0-9]+)*)==[0-9]+(?:\.[0-9]+)*")
+EDITABLE = re.compile(r"(?:-e=?|--editable[=\s])\s*(?=\S)")
 NAMED = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[[^]]*\]\s*)?(@\s*\S|[=<>!~;(]|$)", re.ASCII)
-ARCHIVE = re.compile(r"\.(?:whl|zip|tar|tgz|tar\.\w+)$", re.IGNORECASE)
+ARCHIVE = re.compile(r"\.(?:whl|zip|tar|tgz|tar\.\w+)(?:\[.*\])?$", re.IGNORECASE)
 EGG = re.compile(r"[#&]egg=([A-Za-z0-9][\w.-]*)")
 VARIABLE = re.compile(r"\$\{\w+\}")
 CREDENTIALS = re.compile(r"(:/+)\S*@")
@@ -64,8 +66,8 @@ sys.path[:] = filter(None, sys.path)
 import json
 from importlib.metadata import distributions
 found = [(d.metadata, d.read_text("direct_url.json") is not None) for d in distributions()]
-print()
-print(json.dumps([(m["Name"], m["Version"], url) for m, url in found if m and "Name" in m and "Version" in m]))
+rows = [(m["Name"], m["Version"], url) for m, url in found if m and "Name" in m and "Version" in m]
+print("\\n" + json.dumps(rows))
 """
 
 
@@ -129,14 +131,18 @@ def read_source(path: Path, origin: str) -> Source:
     try:
         return Source(data, encoding, data.decode(encoding, "surrogateescape"), [])
     except (LookupError, UnicodeError) as error:
-        raise Refusal(f"{path}:1: cannot be decoded: {error}", "save it as UTF-8.") from None
+        good = (
+            data[: error.start].decode(encoding, "replace") if isinstance(error, UnicodeDecodeError) else ""
+        )
+        number = good.count("\n") + 1
+        raise Refusal(f"{path}:{number}: cannot be decoded: {error}", "save it as UTF-8.") from None
 
 
 def logical_lines(text: str, path: Path) -> Iterator[Line]:
     parts: list[str] = []
-    where, start = "", 0
-    for number, physical in enumerate(PHYSICAL_LINE.finditer(text), 1):
-        line = physical[1]
+    where, start, position, number = "", 0, 0, 0
+    while physical := PHYSICAL_LINE.match(text, position):
+        line, position, number = physical[1], physical.end(), number + 1
         if not line.isprintable():
             check_characters(line, f"{path}:{number}")
         if not parts:
@@ -154,9 +160,13 @@ def logical_lines(text: str, path: Path) -> Iterator[Line]:
             continues = line.endswith("\\")
             line = line.rstrip("\\")
         parts.append(f" {line}" if line.startswith("--") else line)
-        if not continues or physical.end() == len(text):
+        # Hash lines are nearly all of a lock. Take a run of them in one step; its last stands for all.
+        if continues and (hashes := HASH_LINES.match(text, position)):
+            parts.append(hashes[1])
+            position, number = hashes.end(), number + hashes[0].count("\n")
+        if not continues or position == len(text):
             if content := "".join(parts).strip():
-                yield Line(content, where, start, physical.end())
+                yield Line(content, where, start, position)
             parts = []
 
 
@@ -165,7 +175,7 @@ def check_characters(line: str, where: str) -> None:
         raise Refusal(f"{where}: holds a NUL byte, so it is not text", "save the file as UTF-8.")
     if any(rest.strip()[:1] not in ("", "#") for rest in line.strip().splitlines()[1:]):
         raise Refusal(
-            f"{where}: holds a form feed or a Unicode line separator: pip starts a new line there, uv does not",
+            f"{where}: holds a form feed or a Unicode separator: pip starts a new line there, uv does not",
             "replace it with an ordinary line end.",
         )
 
@@ -178,10 +188,10 @@ def split_line(line: Line) -> tuple[str, bool, str | None]:
     requirement, rest = (
         (content[: first.start()].strip(), content[first.start() :]) if first else (content, "")
     )
+    if requirement and ONLY_HASHES.fullmatch(rest):
+        return requirement, bool(editable), None
     try:
-        # Hashes are nearly all of a lock, and shlex is slow.
-        words = shlex.split((HASH.sub("", rest) if requirement else rest).strip())
-        options, stray = getopt.getopt(words, SHORT_OPTIONS, LONG_OPTIONS)
+        options, stray = getopt.getopt(shlex.split(rest), SHORT_OPTIONS, LONG_OPTIONS)
     except (ValueError, getopt.GetoptError) as error:
         raise Refusal(f"{line.where}: {error}", "correct the line's options.") from None
     if stray:
@@ -199,7 +209,7 @@ def split_line(line: Line) -> tuple[str, bool, str | None]:
         return requirement, bool(editable), None
     if requirement or len(options) > 1 or not given <= INCLUDE_OPTIONS:
         raise Refusal(
-            f"{line.where}: -r, -c or -e shares a line with something else, which pip and uv read differently",
+            f"{line.where}: -r, -c or -e is not alone on its line, which pip and uv read differently",
             "give it a line of its own, with no backslash before it.",
         )
     return "", False, options[0][1]
@@ -222,6 +232,8 @@ def identify(requirement: str, editable: bool, where: str) -> tuple[str | None, 
     """A requirement's name, whether it is a variant, and how to call it in the report."""
     if editable:
         requirement = requirement.strip("\"'")
+    elif pin := PLAIN_PIN.fullmatch(requirement):  # most entries of a lock, and already in normal form
+        return pin[1], False, requirement
     named = NAMED.match(requirement)
     name = canonicalize_name(named[1]) if named else None
     if named and named[2].startswith("@"):
@@ -229,7 +241,7 @@ def identify(requirement: str, editable: bool, where: str) -> tuple[str | None, 
     is_url = re.match(r"[\w+.-]+://", requirement)
     head = re.split(r";\s" if is_url else ";", requirement)[0].strip()
     is_path = head.startswith(".") or re.match(r"[^=<>]*(?:/|\\\S)", head)
-    if editable or is_path or ARCHIVE.search(named[1] if named else head):
+    if editable or is_path or ARCHIVE.search(head):
         located = name_in_location(head)
         return located, True, f"{located} ({'editable' if editable else 'a URL or path'})"
     if VARIABLE.search(requirement):
