@@ -1,0 +1,131 @@
+"""vLLM's own files on the package index: listing them, and downloading a release's sdist."""
+
+import difflib
+import hashlib
+import tempfile
+from dataclasses import dataclass
+from html.parser import HTMLParser
+from pathlib import Path
+from urllib.parse import unquote, urldefrag, urljoin, urlsplit
+
+import httpx
+from packaging.utils import parse_sdist_filename
+from packaging.version import Version
+
+from vllm_images import paths
+from vllm_images.errors import UserError
+from vllm_images.network import Network, explain
+
+_JSON = "application/vnd.pypi.simple.v1+json"
+
+
+@dataclass(frozen=True)
+class File:
+    filename: str
+    url: str
+    sha256: str | None
+
+
+class _Links(HTMLParser):
+    def __init__(self, page: str) -> None:
+        super().__init__()
+        self.targets: list[str] = []
+        self.feed(page)
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "a" and (target := dict(attrs).get("href")):
+            self.targets.append(target)
+
+
+def _files(response: httpx.Response) -> list[File]:
+    base = str(response.url)
+    if response.headers.get("content-type", "").startswith(_JSON):
+        listed = response.json()["files"]
+        return [File(f["filename"], urljoin(base, f["url"]), f["hashes"].get("sha256")) for f in listed]
+    files = []
+    for target in _Links(response.text).targets:
+        url, fragment = urldefrag(urljoin(base, target))
+        algorithm, _, digest = fragment.partition("=")
+        name = unquote(urlsplit(url).path.rpartition("/")[2])
+        files.append(File(name, url, digest if algorithm == "sha256" else None))
+    return files
+
+
+class Index:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._url = f"{network.index_url.rstrip('/')}/vllm/"
+        try:
+            with network.client() as client:
+                accept = {"Accept": f"{_JSON}, text/html;q=0.5"}
+                response = client.get(self._url, headers=accept, follow_redirects=True)
+                self._files = _files(response.raise_for_status())
+        except httpx.HTTPError as error:
+            raise explain(self._url, error) from error
+        self._sdists: dict[Version, File] = {}
+        for file in self._files:
+            try:
+                self._sdists[parse_sdist_filename(file.filename)[1]] = file
+            except ValueError:
+                continue
+
+    def releases(self) -> list[str]:
+        """Every release that has an sdist, oldest first."""
+        return [str(version) for version in sorted(self._sdists)]
+
+    def sdist(self, release: str) -> File:
+        known = self.releases()
+        if release in known:
+            return self._hashed(self._sdists[Version(release)])
+        if not known:
+            raise UserError(f"{self._url} lists no vLLM sdist.", "Point PIP_INDEX_URL at a mirror of PyPI.")
+        near = sorted({*difflib.get_close_matches(release, known), known[-1]}, key=Version)
+        raise UserError(
+            f"The package index has no vLLM release {release!r}.",
+            f"Name one that exists, such as {', '.join(near)}.",
+        )
+
+    def wheel(self, release: str, arch: str) -> File | None:
+        for file in sorted(self._files, key=lambda file: file.filename):
+            name = file.filename
+            if name.startswith(f"vllm-{release}-") and "manylinux" in name and name.endswith(f"_{arch}.whl"):
+                return self._hashed(file)
+        return None
+
+    def download(self, file: File) -> Path:
+        """The file in the state folder, checked against the index's hash on every use."""
+        target = paths.state_dir() / "sdists" / Path(file.filename).name
+        if target.is_file() and _sha256(target) == file.sha256:
+            return target
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            partial = Path(scratch, target.name)
+            try:
+                with (
+                    self._network.client() as client,
+                    client.stream("GET", file.url, follow_redirects=True) as response,
+                    partial.open("wb") as out,
+                ):
+                    out.writelines(response.raise_for_status().iter_bytes())
+            except httpx.HTTPError as error:
+                raise explain(file.url, error) from error
+            if (found := _sha256(partial)) != file.sha256:
+                raise UserError(
+                    f"{file.filename} arrived with sha256 {found}, but the index lists {file.sha256}.",
+                    "Run the command again. If it happens twice, the mirror's copy is damaged.",
+                )
+            partial.replace(target)
+        return target
+
+    def _hashed(self, file: File) -> File:
+        if file.sha256 is None:
+            raise UserError(
+                f"{self._url} gives no sha256 for {file.filename}.",
+                "Point PIP_INDEX_URL at an index that publishes hashes.",
+            )
+        return file
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,0 +1,105 @@
+"""What goes into a resolution: vLLM's requirement files, joined with those in requirements/inputs."""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name, parse_wheel_filename
+
+from vllm_images import paths
+from vllm_images.errors import UserError
+
+from . import reqfile
+from .model import ARCHES, GROUPS, TORCH_FAMILY, VLLM_EXTRAS, public
+from .tree import Tree
+
+
+def folder() -> Path:
+    return paths.CONTEXT / "requirements/inputs"
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    name: str
+    reason: str
+    devices: tuple[str, ...] = ("cpu", "cuda")
+    arches: tuple[str, ...] = ARCHES
+    releases: str = ""
+    kept_in: tuple[str, ...] = ()
+
+    def applies_to(self, device: str, arch: str) -> bool:
+        return device in self.devices and arch in self.arches
+
+
+def _toml(name: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads((folder() / name).read_text("utf-8-sig"))
+    except ValueError as error:
+        raise UserError(f"{folder() / name} is not valid TOML: {error}.", "Correct the file.") from None
+
+
+def left_out(release: str) -> list[LeftOut]:
+    try:
+        rules = [LeftOut(canonicalize_name(name), **keys) for name, keys in _toml("left-out.toml").items()]
+        return [rule for rule in rules if SpecifierSet(rule.releases).contains(release, prereleases=True)]
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"{folder() / 'left-out.toml'} has a bad rule: {error}.",
+            "Give each rule a reason, and only the keys that the top of the file describes.",
+        ) from None
+
+
+def _from_pypi(entry: reqfile.Entry) -> str:
+    """The requirement as PyPI can meet it: the +cpu wheels are put back after the resolution."""
+    if entry.requirement.url:
+        raise UserError(
+            f"vLLM's requirements name {entry.name} by URL, and a lock holds only what the index serves.",
+            f"Require {entry.name} by version, or remove the line and supply its wheel with --wheelhouse.",
+        )
+    if entry.name in TORCH_FAMILY and entry.pinned:
+        return f"{entry.name}=={public(entry.pinned)}"
+    return str(entry.requirement)
+
+
+def requirements(tree: Tree, device: str, arch: str) -> dict[str, list[str]]:
+    """The direct requirements of each lock file."""
+    ours = {file.name: file.read_bytes() for file in folder().glob("*.in")}
+    entries: dict[str, list[reqfile.Entry]] = {group: [] for group in GROUPS}
+    for group in GROUPS:
+        for name in sorted(ours.keys() & {f"{group}.in", f"{group}-{device}.in"}):
+            entries[group] += reqfile.read(ours, name)
+    entries["runtime"] += [e for e in tree.entries(f"{device}.txt") if not _is_triton_cpu(e)]
+    entries["test"] += tree.entries("test/cuda.in")
+    for extra in VLLM_EXTRAS:
+        entries[f"extra-{extra}"] += [reqfile.Entry(Requirement(r), frozenset()) for r in tree.extra(extra)]
+    return {group: [_from_pypi(e) for e in entries[group] if e.applies_to(arch)] for group in GROUPS}
+
+
+def _is_triton_cpu(entry: reqfile.Entry) -> bool:
+    return entry.name == "triton" and entry.requirement.url is not None
+
+
+def triton_cpu(tree: Tree) -> dict[str, object]:
+    """The `triton_cpu` record of release.json."""
+    for entry in tree.entries("cpu.txt"):
+        url = entry.requirement.url
+        if url and _is_triton_cpu(entry) and entry.applies_to("x86_64"):
+            filename = unquote(urlsplit(url).path.rpartition("/")[2])
+            try:
+                version = parse_wheel_filename(filename)[1]
+            except ValueError:
+                break
+            return {
+                "version": str(version),
+                "url": url,
+                "sha256": _toml("triton-cpu.toml").get(filename),
+                "required": tree.requires_triton_cpu(),
+            }
+    raise UserError(
+        "vLLM's requirements/cpu.txt names no triton-cpu wheel for x86_64.",
+        "Lock a release that does (0.33.0 or later), or restore the `triton @ URL` line.",
+    )

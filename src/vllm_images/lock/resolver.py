@@ -1,0 +1,124 @@
+"""Running `uv pip compile` for the image's Python and one architecture."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from vllm_images.errors import UserError
+from vllm_images.network import Network
+
+from .model import MANYLINUX, PYTHON, Pin, Pins
+
+_PIN = re.compile(r"^(\S+)==(\S+)(?: +# via (.*))?$", re.MULTILINE)
+# Any other UV_ variable could change the result, which must depend on the inputs alone.
+_UV_VARIABLES_KEPT = ("UV_CACHE_DIR", "UV_HTTP_TIMEOUT", "UV_HTTP_RETRIES")
+
+
+def _text(lines: Iterable[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)
+
+
+def exact(versions: Mapping[str, str]) -> list[str]:
+    return [f"{name}=={version}" for name, version in versions.items()]
+
+
+def _label(via: str) -> str:
+    """uv names the input file of a direct requirement; a lock names the part of vLLM that it stands for."""
+    if not via.startswith("-r "):
+        return via
+    group = via.removeprefix("-r ").removesuffix(".in").removeprefix("extra-")
+    return "vllm" if group == "runtime" else f"vllm[{group}]"
+
+
+@dataclass(frozen=True)
+class Resolver:
+    network: Network
+    arch: str
+    # Many mirrors send no cache headers, and uv then fetches every page again for each run.
+    cache_first: bool = False
+
+    def resolve(
+        self,
+        groups: Mapping[str, Sequence[str]],
+        *,
+        constraints: Sequence[str] = (),
+        preferences: Mapping[str, str] = {},
+        excluded: Iterable[str] = (),
+        cut: Mapping[str, Sequence[str]] = {},
+    ) -> Pins:
+        """Resolve `groups` together. Nothing gets `excluded`; each package in `cut` loses those dependencies."""
+        excludes = [json.dumps(name) for name in excluded]
+        excludes += [
+            f"{{ package = {{ name = {json.dumps(name)} }}, dependencies = {json.dumps(list(dropped))} }}"
+            for name, dropped in cut.items()
+        ]
+        inputs = {f"{group}.in": _text(lines) for group, lines in groups.items()}
+        files = {
+            **inputs,
+            "uv.toml": f"exclude-dependencies = [{', '.join(excludes)}]",
+            "pins.txt": _text(constraints),
+            # uv prefers the versions that it finds in its output file.
+            "out.txt": _text(exact(preferences)),
+        }
+        output = self._compile(files, [*inputs, "-c", "pins.txt", "--annotation-style=line"], "out.txt")
+        return {
+            name: Pin(version, frozenset(_label(v) for v in via.split(", ") if v and not v.startswith("-c ")))
+            for name, version, via in _PIN.findall(output)
+        }
+
+    def hashes(self, versions: Mapping[str, str]) -> dict[str, frozenset[str]]:
+        """Hashes of the wheels that install in the image, or of the sdist where there is none."""
+        files = {"all.in": _text(exact(versions)), "uv.toml": ""}
+        found = {}
+        for package in tomllib.loads(self._compile(files, ["all.in", "--no-deps"], "pylock.toml"))[
+            "packages"
+        ]:
+            digests = [file["hashes"].get("sha256") for file in package.get("wheels") or [package["sdist"]]]
+            if not all(digests):
+                raise UserError(
+                    f"The package index gives no sha256 for {package['name']} {package['version']}.",
+                    "Point PIP_INDEX_URL at an index that publishes hashes.",
+                )
+            found[package["name"]] = frozenset(digests)
+        return found
+
+    def _compile(self, files: Mapping[str, str], arguments: Sequence[str], output: str) -> str:
+        with tempfile.TemporaryDirectory(prefix="vllm-images-lock-") as scratch:
+            for name, text in {**files, "netrc": self.network.netrc}.items():
+                Path(scratch, name).write_text(text, "utf-8")
+            env = {k: v for k, v in os.environ.items() if not k.startswith("UV_") or k in _UV_VARIABLES_KEPT}
+            env |= {"UV_DEFAULT_INDEX": self.network.index_url, "NETRC": str(Path(scratch, "netrc"))}
+            if self.network.ca_file:
+                env["SSL_CERT_FILE"] = str(self.network.ca_file)
+            command = [
+                *(find_uv_bin(), "pip", "compile", *arguments, f"--output-file={output}"),
+                *(f"--python-version={PYTHON}", f"--python-platform={self.arch}-{MANYLINUX}"),
+                *(f"--python={sys.executable}", "--no-python-downloads", "--config-file=uv.toml"),
+                *("--no-header", "--quiet", "--color=never"),
+            ]
+            for mode in (["--offline"], []) if self.cache_first else ([],):
+                done = subprocess.run([*command, *mode], cwd=scratch, env=env, capture_output=True, text=True)
+                if done.returncode == 0:
+                    return Path(scratch, output).read_text("utf-8")
+            raise self._failure(done.stderr.strip())
+
+    def _failure(self, said: str) -> UserError:
+        if "No solution found" in said:
+            return UserError(
+                f"The requirements cannot all be met on {self.arch}. uv says:\n{said}",
+                "Ask for a version that they allow, change them in a checkout and lock it with --source, "
+                "or name the package with a reason in requirements/inputs/left-out.toml.",
+            )
+        return UserError(
+            f"uv could not resolve the requirements for {self.arch}. It says:\n{said}",
+            "Check that the package index answers and serves the file named above, then run the command again.",
+        )

@@ -1,0 +1,85 @@
+"""What a vLLM source tree says about its requirements. Its Python files are parsed, never run."""
+
+import ast
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_images.errors import UserError
+
+from . import reqfile
+from .model import TORCH_FAMILY, Pins
+
+_SETUP = "setup.py"
+_CPU_PLATFORM = "vllm/platforms/cpu.py"
+
+
+@dataclass(frozen=True)
+class Tree:
+    files: dict[str, bytes]
+
+    @classmethod
+    def from_sdist(cls, sdist: Path) -> "Tree":
+        files = {}
+        with tarfile.open(sdist) as archive:
+            for member in archive:
+                name = member.name.partition("/")[2]
+                wanted = name.startswith("requirements/") or name in (_SETUP, _CPU_PLATFORM)
+                if wanted and member.isfile() and (stream := archive.extractfile(member)):
+                    files[name] = stream.read()
+        return cls(files)
+
+    @classmethod
+    def from_folder(cls, source: Path) -> "Tree":
+        if not (source / "requirements/common.txt").is_file():
+            raise UserError(
+                f"{source} is not a vLLM source tree: it has no requirements/common.txt.",
+                "Name the top folder of a vLLM checkout or of an unpacked sdist.",
+            )
+        found = [*(source / "requirements").rglob("*"), source / _SETUP, source / _CPU_PLATFORM]
+        return cls({f.relative_to(source).as_posix(): f.read_bytes() for f in found if f.is_file()})
+
+    def entries(self, name: str) -> list[reqfile.Entry]:
+        return reqfile.read(self.files, f"requirements/{name}")
+
+    def tested_pins(self, device: str) -> Pins:
+        """The versions that vLLM's own CI uses, where the tree has a lock of them."""
+        if f"requirements/test/{device}.txt" not in self.files:
+            return {}
+        return reqfile.pins(self.entries(f"test/{device}.txt"), "x86_64")
+
+    def cpu_torch(self) -> Pins:
+        tested = self.tested_pins("cpu")
+        return {n: tested[n] for n in TORCH_FAMILY if n in tested and tested[n].version.endswith("+cpu")}
+
+    def extra(self, name: str) -> list[str]:
+        for node in ast.walk(self._module(_SETUP)):
+            if isinstance(node, ast.keyword) and node.arg == "extras_require":
+                table = node.value
+                pairs = zip(table.keys, table.values, strict=True) if isinstance(table, ast.Dict) else ()
+                for key, value in pairs:
+                    if isinstance(key, ast.Constant) and key.value == name:
+                        try:
+                            return list(ast.literal_eval(value))
+                        except ValueError:
+                            break
+        raise UserError(
+            f"vLLM's {_SETUP} does not list the extra {name!r} as plain strings.",
+            "Write that entry of extras_require as a list of strings.",
+        )
+
+    def requires_triton_cpu(self) -> bool:
+        """Whether vLLM raises, rather than warns, on an x86 CPU without Triton."""
+        return any(
+            isinstance(node, ast.If)
+            and "not HAS_TRITON" in ast.unparse(node.test)
+            and "X86" in ast.unparse(node.test)
+            and any(isinstance(statement, ast.Raise) for statement in node.body)
+            for node in ast.walk(self._module(_CPU_PLATFORM))
+        )
+
+    def _module(self, name: str) -> ast.Module:
+        try:
+            return ast.parse(self.files.get(name, b""), name)
+        except (SyntaxError, ValueError) as error:
+            raise UserError(f"vLLM's {name} cannot be parsed: {error}.", "Correct the file.") from None
