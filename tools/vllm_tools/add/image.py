@@ -1,0 +1,66 @@
+"""The image as a resolver must see it."""
+
+import re
+import zipfile
+from importlib.metadata import Distribution
+from pathlib import Path
+
+from vllm_tools.facts import Facts, Pin, normalise
+
+GENERIC_TRITON = "the generic wheel has no CPU backend, and takes the name of triton-cpu"
+_FOR_AN_EXTRA = re.compile(r";.*\bextra\b")
+
+
+class Image:
+    def __init__(self, python: Path, site: Path, lock_folder: Path, facts: Facts, later: list[Pin]) -> None:
+        self.python, self.site, self.lock_folder, self.facts = python, site, lock_folder, facts
+        self.installed = self.read_installed()
+        # In a build, vLLM comes in a later layer.
+        vllm = f"{facts.release}+cpu" if facts.device == "cpu" else facts.release
+        self.present = {"vllm": vllm} | {name: dist.version for name, dist in self.installed.items()}
+        left_out = ({"triton": GENERIC_TRITON} if facts.device == "cpu" else {}) | facts.left_out
+        self.left_out = {name: reason for name, reason in left_out.items() if name not in self.present}
+        self.versions = {pin.name: pin.version for pin in later if pin.name not in left_out} | self.present
+
+    def read_installed(self) -> dict[str, Distribution]:
+        return {
+            normalise(info.stem.partition("-")[0]): Distribution.at(info)
+            for info in self.site.glob("*.dist-info")
+        }
+
+    def constraints(self, folder: Path) -> dict[str, str]:
+        """A line for each package whose version is settled.
+
+        What is present is tied to a stub wheel: +cpu and wheelhouse wheels are on no index, and the
+        indexes' copies of the others would ask for what the image leaves out.
+        """
+        return {
+            name: f"{name} @ {self._write_stub(name, folder).as_uri()}"
+            if name in self.present
+            else f"{name}=={version}"
+            for name, version in self.versions.items()
+        }
+
+    def _write_stub(self, name: str, folder: Path) -> Path:
+        """A wheel with no files, and only the requirements of its extras: the others are settled."""
+        version = self.present[name]
+        metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+        if dist := self.installed.get(name):
+            headers = dist.metadata
+            metadata += [f"Provides-Extra: {extra}" for extra in headers.get_all("Provides-Extra") or []]
+            metadata += [
+                f"Requires-Dist: {requirement}"
+                for requirement in headers.get_all("Requires-Dist") or []
+                if _FOR_AN_EXTRA.search(requirement) and _name(requirement) not in self.left_out
+            ]
+        stem = f"{name.replace('-', '_')}-{version.replace('-', '_')}"
+        path = folder / f"{stem}-py3-none-any.whl"
+        with zipfile.ZipFile(path, "w") as wheel:
+            wheel.writestr(f"{stem}.dist-info/METADATA", "\n".join(metadata) + "\n")
+            wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
+            wheel.writestr(f"{stem}.dist-info/RECORD", "")
+        return path
+
+
+def _name(requirement: str) -> str:
+    return normalise(re.split(r"[^\w.-]", requirement.strip())[0])
