@@ -1,0 +1,78 @@
+"""One real server, with compilation on, under the manifest's restrictions and a random UID.
+
+The tests share it and run in order: the last one stops it.
+"""
+
+import random
+import re
+
+import pytest
+
+from support import serving
+from support.containers import wait_for
+from support.serving import MODEL, QUESTION
+
+pytestmark = pytest.mark.cpu
+
+# Rootless engines map no UID above 65,536.
+UID = random.randrange(20_000, 60_000)
+
+
+@pytest.fixture(scope="module")
+def server(module_containers, image, hub_options):
+    serving.download_model(module_containers, image, hub_options)
+    cache, injected = module_containers.volume(), {"VLLM_PORT": "tcp://192.0.2.1:8000"}
+    return serving.start_server(module_containers, image, cache, UID, environment=injected).wait_until_ready()
+
+
+def test_answer(server):
+    assert "Paris" in server.answer()
+
+
+def test_streamed_answer(server):
+    with server.client() as client:
+        stream = client.chat.completions.create(model=MODEL, max_tokens=16, stream=True, **QUESTION)
+        pieces = [chunk.choices[0].delta.content or "" for chunk in stream]
+    assert len(pieces) > 2
+    assert "Paris" in "".join(pieces)
+
+
+def test_the_model_was_compiled_into_this_users_and_cpus_cache(server):
+    libraries = server.container.exec_run(["find", "/cache", "/tmp", "-name", "*.so"]).output.decode().split()
+    assert any("/vllm/torch_compile_cache/" in path for path in libraries)
+    assert all(re.match(rf"/cache/user-{UID}/cpu-\w{{8}}/", path) for path in libraries), libraries
+
+
+def test_nothing_tried_to_write_elsewhere(server):
+    log = serving.log(server.container)
+    assert not re.search("Traceback|Permission denied|Read-only file system", log), log
+
+
+def test_health_check_follows_the_port(server):
+    def healthy():
+        server.container.reload()
+        return server.container.health == "healthy"
+
+    wait_for(healthy, 60, "the image's health check to pass")
+    assert server.url.rpartition(":")[2] in server.container.attrs["State"]["Health"]["Log"][-1]["Output"]
+
+
+def test_no_zombies(server):
+    def none():
+        states = [state for state, _ in serving.processes(server.container)]
+        return len(states) > 3 and "Z" not in states
+
+    wait_for(none, 10, "every ended process to be reaped")
+
+
+def test_stop_in_the_middle_of_a_stream(server):
+    request = {"model": MODEL, "prompt": "Once", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+    with (
+        server.http() as http,
+        http.stream(
+            "POST", "/v1/completions", json=request, headers={"Authorization": "Bearer key"}
+        ) as reply,
+    ):
+        events = reply.iter_lines()
+        assert next(events).startswith("data: {")
+        assert serving.stop(server.container) in (0, 143), serving.log(server.container)

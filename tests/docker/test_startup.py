@@ -1,0 +1,115 @@
+"""The start-up checks in real containers. Behind the launcher is a stand-in, unless a test takes `image`."""
+
+import os
+
+import pytest
+
+from support.launcher import received, stand_in_image
+
+REFUSED = 78
+FITS = ["a/model", "--kv-cache-memory-bytes=256M"]
+
+
+@pytest.fixture
+def run(containers, session_containers, image):
+    stand_in = stand_in_image(session_containers, image)
+    return lambda command=FITS, **options: containers.run(stand_in, command, **{"shm_size": "1g"} | options)
+
+
+def assert_refused(result, *pieces):
+    assert result.code == REFUSED, result.output
+    assert result.stdout == ""
+    assert "Traceback" not in result.stderr
+    for piece in (*pieces, "Fix:", "SKIP_STARTUP_CHECKS=1"):
+        assert piece in result.stderr
+
+
+def test_a_sound_start_mentions_only_what_the_image_lacks(run, client, image):
+    result = run()
+    assert received(result)["arguments"] == ["serve", *FITS]
+    built = client.images.get(image)
+    lacks = built.labels.get("vllm-images.triton-cpu") == "no" and built.labels["vllm-images.device"] == "cpu"
+    if lacks and built.attrs["Architecture"] == "amd64":
+        assert result.stderr.count("vllm-images:") == 1
+        assert "warning: This image has no triton-cpu" in result.stderr
+    else:
+        assert result.stderr == ""
+
+
+def test_dockers_default_shared_memory(run, device):
+    workers = ["-tp", "2"] if device == "cuda" else []
+    assert_refused(run([*FITS, *workers], shm_size="64m"), "/dev/shm has 64 MiB", "--shm-size 1g")
+
+
+def test_a_read_only_root_reports_both_folders_at_once(run):
+    assert_refused(run(read_only=True), "--tmpfs /tmp:exec", "-v vllm-cache:/cache")
+
+
+def test_a_noexec_cache(run):
+    assert_refused(run(tmpfs={"/cache": "mode=1777"}), "is mounted noexec", "--tmpfs /cache:exec")
+
+
+def test_a_noexec_temporary_folder_only_warns(run):
+    result = run(tmpfs={"/tmp": "mode=1777"})
+    assert received(result)
+    assert "warning: /tmp is mounted noexec" in result.stderr
+
+
+def test_the_checks_can_be_skipped(run):
+    result = run(read_only=True, shm_size="64m", environment={"SKIP_STARTUP_CHECKS": "1"})
+    assert received(result)
+    assert result.stderr == ""
+
+
+@pytest.mark.parametrize("words", [["--help"], ["serve", "--help=all"], ["bench", "serve"], ["chat"]])
+def test_other_commands_are_not_refused(run, words):
+    assert received(run(["vllm", *words], read_only=True, shm_size="64m"))["arguments"] == words
+
+
+def test_the_launcher_imports_nothing_heavy(run):
+    command = ["-IX", "importtime", "/opt/vllm-images/bin/vllm", "serve", *FITS]
+    result = run(command, entrypoint="python")
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "vllm_tools.launcher.checks" in imported
+    assert not imported & {"torch", "vllm", "numpy", "yaml"}
+
+
+@pytest.mark.cpu
+def test_a_memory_limit(run):
+    result = run(["a/model"], mem_limit="3g")
+    assert received(result)
+    assert "warning: vLLM will claim 92% of 3.0 GiB" in result.stderr
+    assert_refused(run(["a/model", "--kv-cache-memory-bytes", "4G"], mem_limit="3g"), "--memory")
+
+
+@pytest.mark.cpu
+def test_a_cpu_quota(run):
+    result = run(nano_cpus=500_000_000)
+    assert received(result)
+    assert "warning: The CPU quota is 0.5 of" in result.stderr
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="only x86 has several instruction sets")
+def test_kernels_built_for_another_cpu(run):
+    edit = (
+        "import json; path = '/opt/vllm-images/image.json'; facts = json.load(open(path));"
+        "json.dump(facts | {'cpu_isa': ['another']}, open(path, 'w'))"
+    )
+    result = run(["sh", "-c", 'python -c "$0" && vllm serve "$@"', edit, *FITS], user="0")
+    assert_refused(result, "the image has only another", "--cpu-isa all")
+
+
+@pytest.mark.cuda
+def test_no_gpu(containers, image):
+    assert_refused(containers.run(image, ["a/model"], runtime="runc"), "No GPU is visible", "--gpus all")
+
+
+@pytest.mark.cuda
+def test_a_driver_that_is_too_old(run):
+    assert_refused(run(environment={"STAND_IN_CUDA": "12040"}), "too old: it supports CUDA 12.4", "R580")
+
+
+@pytest.mark.cuda
+def test_a_driver_with_no_device(run):
+    assert_refused(run(environment={"STAND_IN_ERROR": "100"}), "finds no device")

@@ -1,0 +1,79 @@
+"""Made-up machines for the launcher's unit tests, and stand-ins for its container tests."""
+
+import functools
+import json
+
+from vllm_tools.facts import Facts
+from vllm_tools.launcher import arguments
+from vllm_tools.launcher.findings import Start
+from vllm_tools.launcher.system import System
+
+CPU_IMAGE = Facts(
+    device="cpu",
+    release="0.33.0",
+    sources="pypi",
+    arch="x86_64",
+    cpu_isa=["avx2"],
+    triton_cpu=False,
+    triton_cpu_required=False,
+    triton_cpu_url="https://example.com/triton.whl",
+    triton_kernels="none",
+    wheelhouse=[],
+    extras=[],
+    left_out={},
+)
+
+# Not NVIDIA's: it answers the launcher's two questions with what the environment says.
+STAND_IN_DRIVER = """
+#include <stdlib.h>
+static int setting(const char *name, int otherwise) {
+    const char *value = getenv(name);
+    return value ? atoi(value) : otherwise;
+}
+int cuDriverGetVersion(int *version) { *version = setting("STAND_IN_CUDA", 13000); return 0; }
+int cuInit(unsigned flags) { return setting("STAND_IN_ERROR", 0); }
+"""
+
+# Takes the place of vLLM's own command, which costs ten seconds of imports, and reports what it was given.
+STAND_IN_VLLM = """#!/opt/venv/bin/python
+import json, os, sys
+print(json.dumps({"arguments": sys.argv[1:], "environ": dict(os.environ)}), flush=True)
+exec(os.environ.get("STAND_IN_CODE", ""))
+"""
+
+
+def machine(root, files=None, mounts=()):
+    """A System whose /proc and /sys hold just these files."""
+    mountinfo = "".join(f"1 0 0:1 / {mount} rw - tmpfs tmpfs rw\n" for mount in ["/", *mounts])
+    for name, text in {"/proc/self/mountinfo": mountinfo, **(files or {})}.items():
+        path = root / name.lstrip("/")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    return System(str(root))
+
+
+def start(system, words="", environ=None, uid=2000, **image):
+    return Start(CPU_IMAGE._replace(**image), arguments.parse(words.split()), environ or {}, system, uid)
+
+
+@functools.cache
+def stand_in_image(session_containers, image):
+    """The image with its real launcher in front of a stand-in vLLM and a stand-in driver."""
+    return session_containers.derive(
+        image,
+        """
+        USER 0
+        COPY driver.c /tmp/
+        COPY vllm /opt/venv/bin/vllm
+        RUN chmod 755 /opt/venv/bin/vllm && mkdir -p /usr/local/nvidia/lib64 \\
+            && gcc -shared -fPIC -o /usr/local/nvidia/lib64/libcuda.so.1 /tmp/driver.c && rm /tmp/driver.c
+        USER 2000:0
+        """,
+        {"driver.c": STAND_IN_DRIVER, "vllm": STAND_IN_VLLM},
+    )
+
+
+def received(result):
+    """What the stand-in vLLM was started with."""
+    assert result.code == 0, result.output
+    return json.loads(result.stdout.splitlines()[0])

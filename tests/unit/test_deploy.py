@@ -1,0 +1,70 @@
+"""The manifests fit Kubernetes' schema and its restricted standard, and agree with each other."""
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from support import manifests
+from vllm_tools.launcher import arguments, main
+
+FILES = sorted(path.name for path in (manifests.DEPLOY / "kubernetes").glob("*.yaml"))
+PODS = ["cpu.yaml", "gpu.yaml", "offline.yaml"]
+KUBERNETES = "1.33"
+
+# kubernetes-validate uses deprecated parts of its dependencies.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_manifest_fits_the_schema(name):
+    for document in manifests.documents(name):
+        assert kubernetes_validate.validate(document, KUBERNETES, strict=True)
+
+
+def test_schema_rejects_a_misspelt_field():
+    (deployment,) = manifests.documents("cpu.yaml")
+    deployment["spec"]["template"]["spec"]["securityContext"]["runAsNonroot"] = True
+    with pytest.raises(kubernetes_validate.ValidationError, match="runAsNonroot"):
+        kubernetes_validate.validate(deployment, KUBERNETES, strict=True)
+
+
+@pytest.mark.parametrize("name", PODS)
+def test_pod_is_restricted(name):
+    pod = manifests.pod(name)
+    assert pod["securityContext"]["runAsNonRoot"]
+    assert pod["securityContext"]["seccompProfile"] == {"type": "RuntimeDefault"}
+    assert pod["containers"][0]["securityContext"] == {
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": True,
+        "capabilities": {"drop": ["ALL"]},
+    }
+    kinds = {key for volume in pod["volumes"] for key in volume}
+    assert kinds <= {"name", "configMap", "emptyDir", "persistentVolumeClaim"}
+
+
+@pytest.mark.parametrize("name", PODS)
+def test_pod_has_its_volumes_and_time_to_drain(name):
+    pod = manifests.pod(name)
+    (container,) = pod["containers"]
+    assert {mount["name"] for mount in container["volumeMounts"]} == {each["name"] for each in pod["volumes"]}
+    pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    drain = int(arguments.parse(container["args"])["shutdown-timeout"])
+    assert pod["terminationGracePeriodSeconds"] > pause + drain + main.STOP_SECONDS
+
+
+@pytest.mark.parametrize("name", PODS)
+def test_service_reaches_the_pod(name):
+    _, service = manifests.documents("common.yaml")
+    template = manifests.documents(name)[0]["spec"]["template"]
+    assert service["spec"]["selector"].items() <= template["metadata"]["labels"].items()
+    assert service["spec"]["ports"][0]["targetPort"] == template["spec"]["containers"][0]["ports"][0]["name"]
+
+
+def test_compose_is_as_restricted_as_the_pod():
+    service = yaml.safe_load((manifests.DEPLOY / "compose.yaml").read_text())["services"]["vllm"]
+    pod = manifests.restrictions("cpu", "claim")
+    for key in ("read_only", "cap_drop", "security_opt"):
+        assert service[key] == pod[key]
+    assert service["ports"][0].startswith("127.0.0.1:")
+    drain = int(arguments.parse(service["command"])["shutdown-timeout"])
+    assert int(service["stop_grace_period"].removesuffix("s")) > drain + main.STOP_SECONDS

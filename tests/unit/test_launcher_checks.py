@@ -1,0 +1,149 @@
+"""Each start-up check, on made-up machines: silent, warning and refusing."""
+
+import os
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from support.launcher import STAND_IN_DRIVER, machine, start
+from vllm_tools.launcher import check_cpu, check_gpu, check_storage
+from vllm_tools.launcher.findings import GIB, MIB
+
+AVX512 = "avx2 avx512f avx512vl avx512bw avx512dq"
+MEMINFO = {"/proc/meminfo": f"MemTotal: {256 << 20} kB\nMemAvailable: {250 << 20} kB\n"}
+
+
+def assert_outcome(findings, expected):
+    """`expected` is None for silence, or the level and a piece of the message."""
+    messages = [str(finding) for finding in findings]
+    if expected is None:
+        assert messages == []
+    else:
+        level, _, piece = expected.partition(": ")
+        (message,) = messages
+        assert message.startswith(f"vllm-images: {level}: ")
+        assert piece in message
+
+
+@pytest.mark.parametrize(
+    ("flags", "built", "expected"),
+    [
+        ("sse avx2", ["avx2"], None),
+        ("sse", ["avx2"], "error: no AVX2"),
+        ("avx2", ["avx512"], "error: loads its avx2 kernels"),
+        (AVX512, ["avx2"], "error: --cpu-isa all"),
+        (AVX512, ["avx512"], None),
+        (AVX512 + " avx512_bf16", ["avx2", "avx512"], "error: loads its avx512bf16 kernels"),
+        ("", ["avx2"], None),
+    ],
+)
+def test_instruction_set(tmp_path, flags, built, expected):
+    system = machine(tmp_path, {"/proc/cpuinfo": f"processor\t: 0\nflags\t\t: {flags}\n\n"})
+    assert_outcome(check_cpu.instruction_set(start(system, cpu_isa=built)), expected)
+
+
+@pytest.mark.parametrize(
+    ("features", "words", "expected"),
+    [("fp asimd", "", "warning: --dtype float32"), ("fp bf16", "", None), ("fp", "--dtype float32", None)],
+)
+def test_arm_without_bfloat16(tmp_path, features, words, expected):
+    arm = start(machine(tmp_path, {"/proc/cpuinfo": f"Features\t: {features}\n"}), words, arch="aarch64")
+    assert_outcome([*check_cpu.arm_bfloat16(arm), *check_cpu.instruction_set(arm)], expected)
+
+
+@pytest.mark.parametrize(
+    ("image", "expected"),
+    [
+        ({}, "warning: https://example.com/triton.whl"),
+        ({"triton_cpu_required": True}, "error: does not start on x86"),
+        ({"triton_cpu": True}, None),
+        ({"arch": "aarch64"}, None),
+    ],
+)
+def test_triton_cpu(tmp_path, image, expected):
+    assert_outcome(check_cpu.triton_cpu(start(machine(tmp_path), **image)), expected)
+
+
+@pytest.mark.parametrize("file", ["memory.max", "memory/memory.limit_in_bytes"], ids=["v2", "v1"])
+@pytest.mark.parametrize(
+    ("limit", "words", "environ", "expected"),
+    [
+        (8 * GIB, "", {}, "warning: --kv-cache-memory-bytes 2G"),
+        (8 * GIB, "--kv-cache-memory-bytes 2G", {}, None),
+        (8 * GIB, "--gpu-memory-utilization 0.5", {}, None),
+        (8 * GIB, "--kv-cache-memory-bytes 7G", {}, "warning: lower --kv-cache-memory-bytes"),
+        (8 * GIB, "--kv-cache-memory-bytes 1G", {"VLLM_CPU_KVCACHE_SPACE": "40"}, "error: lower VLLM_CPU"),
+        (64 * GIB, "", {}, None),
+        ("max", "", {}, None),
+        (9223372036854771712, "", {}, None),
+    ],
+)
+def test_memory(tmp_path, file, limit, words, environ, expected):
+    system = machine(tmp_path, MEMINFO | {f"/sys/fs/cgroup/{file}": f"{limit}\n"})
+    assert_outcome(check_cpu.memory(start(system, words, environ)), expected)
+
+
+@pytest.mark.parametrize(
+    ("files", "environ", "expected"),
+    [
+        ({"cpu.max": "250000 100000"}, {}, "warning: --cpuset-cpus 0,1 "),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, {}, "warning: 0.5 of 8"),
+        ({"cpu.max": "250000 100000"}, {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}, None),
+        ({"cpu.max": "800000 100000"}, {}, None),
+        ({"cpu.max": "max 100000"}, {}, None),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, {}, None),
+        ({}, {}, None),
+    ],
+)
+def test_cpu_quota(tmp_path, monkeypatch, files, environ, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    system = machine(tmp_path, {f"/sys/fs/cgroup/{name}": f"{text}\n" for name, text in files.items()})
+    assert_outcome(check_cpu.cpu_quota(start(system, environ=environ)), expected)
+
+
+@pytest.mark.parametrize(
+    ("device", "free", "words", "expected"),
+    [
+        ("cpu", 64, "", "error: --shm-size 1g"),
+        ("cpu", 300, "", "warning: need 400 MiB"),
+        ("cpu", 1024, "", None),
+        ("cuda", 64, "", None),
+        ("cuda", 64, "-tp 8", "error: --shm-size 3g"),
+        ("cuda", 64, "-tp 2 --distributed-executor-backend ray", "warning: --shm-size"),
+    ],
+)
+def test_shared_memory(tmp_path, monkeypatch, device, free, words, expected):
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_bavail=free, f_frsize=MIB))
+    system = machine(tmp_path, {"/dev/shm/file": ""})
+    assert_outcome(check_storage.shared_memory(start(system, words, device=device)), expected)
+
+
+@pytest.fixture(scope="module")
+def stand_in_driver(tmp_path_factory):
+    path = tmp_path_factory.mktemp("driver") / "libstand-in.so"
+    command = ["gcc", "-shared", "-fPIC", "-xc", "-o", path, "-"]
+    subprocess.run(command, input=STAND_IN_DRIVER, text=True, check=True)
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("environ", "devices", "expected"),
+    [
+        ({}, [], None),
+        ({"STAND_IN_CUDA": "12080"}, ["/dev/nvidia0"], "error: too old: it supports CUDA 12.8"),
+        ({"STAND_IN_CUDA": "12080", "VLLM_ENABLE_CUDA_COMPATIBILITY": "1"}, [], "warning: R580"),
+        ({"STAND_IN_ERROR": "100"}, ["/dev/nvidiactl"], "error: finds no device"),
+        ({"STAND_IN_ERROR": "100"}, ["/dev/nvidia3"], None),
+    ],
+)
+def test_driver(tmp_path, monkeypatch, stand_in_driver, environ, devices, expected):
+    for name, value in environ.items():
+        monkeypatch.setenv(name, value)
+    system = machine(tmp_path, dict.fromkeys(devices, ""))
+    assert_outcome(check_gpu.gpu(start(system, environ=environ), stand_in_driver), expected)
+
+
+@pytest.mark.parametrize(("words", "expected"), [("", "error: --gpus all"), ("-dpl 0", None)])
+def test_no_driver(tmp_path, words, expected):
+    assert_outcome(check_gpu.gpu(start(machine(tmp_path), words), str(tmp_path / "none.so")), expected)
