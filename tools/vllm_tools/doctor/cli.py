@@ -6,13 +6,13 @@ import signal
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 
 from vllm_tools.doctor.context import Context, allows_execution
 from vllm_tools.doctor.probes import PROBES
 from vllm_tools.doctor.report import Report
 from vllm_tools.doctor.runner import run_probes
 from vllm_tools.errors import ToolError
-from vllm_tools.gate.environment import Environment
 
 COULD_NOT_CHECK = 2
 TIMEOUT = 55.0
@@ -52,13 +52,23 @@ def seconds(text: str) -> float:
 
 def examine(gpu: bool, timeout: float) -> Report:
     started = time.monotonic()
-    environment = Environment.current()
-    if not (vllm := environment.installed.get("vllm")):
-        raise ToolError(f"vLLM is not installed for {sys.executable}", "put vLLM's Python first on PATH")
+    version, device = installed_vllm()
     with tempfile.TemporaryDirectory(prefix="vllm-doctor-", dir=scratch_parent()) as scratch:
-        context = Context(vllm.version, environment.device or "other", gpu, scratch)
+        context = Context(version, device, gpu, scratch)
         findings = run_probes(PROBES, context, timeout)
-    return Report(context.version, context.device, round(time.monotonic() - started, 1), findings)
+    return Report(version, device, round(time.monotonic() - started, 1), findings)
+
+
+def installed_vllm() -> tuple[str, str]:
+    """Its version, and the device that it was built for."""
+    if find_spec("packaging"):  # The gate needs it, and so does vLLM.
+        from vllm_tools.gate.environment import Environment
+
+        environment = Environment.current()
+        if vllm := environment.installed.get("vllm"):
+            return vllm.version, environment.device or "other"
+    missing = "packaging, which vLLM needs," if find_spec("vllm") and not find_spec("packaging") else "vLLM"
+    raise ToolError(f"{missing} is not installed for {sys.executable}", "put vLLM's Python first on PATH")
 
 
 def scratch_parent() -> str:
