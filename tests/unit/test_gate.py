@@ -208,6 +208,7 @@ def test_left_out_on_purpose(image):
 
 
 def test_a_url_requirement_is_met_by_its_version_or_by_the_wheelhouse(image):
+    image.facts["left_out"] = {"triton": "excuses its absence, not a wrong version"}
     image.install("vllm", "0.35.0+cpu", requires=[f"triton @ {TRITON_URL}"])
     image.install("triton", "3.8.1+cpu", STAND_IN)
     assert "needs triton==3.8.0+cpu, and 3.8.1+cpu is installed" in image.only_fault("dependencies")

@@ -25,7 +25,7 @@ def check(environment: Environment) -> Finding:
         any_version = facts is not None and name == "triton" and name in facts.wheelhouse
         if dist and (any_version or _satisfies(dist, wanted)):
             continue
-        if name in left_out:
+        if name in left_out and not dist:
             excused.add(name)
         else:
             found = f"{dist.version} is installed" if dist else "it is not installed"
