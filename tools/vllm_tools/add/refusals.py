@@ -75,7 +75,8 @@ def diagnose(reason: str, resolver: Resolver) -> ToolError:
         )
     return ToolError(
         f"uv cannot resolve the request\n{reason}",
-        "check the names and versions, and the index, its certificate and its credentials",
+        "correct what uv names: a requirement, a file (save it as UTF-8), "
+        "or the index, its certificate or its credentials",
     )
 
 
