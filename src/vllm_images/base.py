@@ -38,7 +38,7 @@ echo 'Acquire::Languages "none";' > etc/apt/apt.conf.d/no-languages
 
 
 def local_base(network: Network, refresh: bool = False, engine: Engine | None = None) -> str | None:
-    """Put the base into the engine. The value for `--build-context base=`, or None if this host cannot make one.
+    """Load the base into the engine. The value for `--build-context base=`; None if it cannot be made here.
 
     An `oci-layout://` context would need no engine, but Docker 26's overlay2 store cannot read one.
     """
@@ -76,7 +76,7 @@ def _make(network: Network, archive: Path) -> str:
 
 
 def _mmdebstrap(network: Network) -> dict[str, str]:
-    """Unpack the host release's mmdebstrap, with the Perl modules it lacks; return the variables to run it."""
+    """Unpack the host release's mmdebstrap, and any Perl it lacks; return the variables to run it."""
     tree = paths.state_dir() / "programs" / "mmdebstrap"
     with debian.locked(tree.parent):
         if not tree.exists():

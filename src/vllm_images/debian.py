@@ -107,7 +107,7 @@ def run(command: Sequence[str | Path], cwd: Path, **variables: str) -> None:
 def unpack(
     network: Network, packages: Mapping[str, Sequence[str]], target: Path, *, dependencies: bool = False
 ) -> None:
-    """Make `target`, all at once, from the packages of each suite, and on request those that the host lacks."""
+    """Make `target`, atomically, from each suite's packages. `dependencies` adds those the host lacks."""
     with scratch_folder(target.parent) as scratch:
         for number, (suite, names) in enumerate(packages.items()):
             for package in _download(network, suite, names, scratch / str(number), dependencies):
@@ -117,7 +117,7 @@ def unpack(
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """A folder that only its owner can read. The caller holds the lock, so any other one is a killed run's."""
+    """A folder for its owner's eyes only. The caller holds the lock, so any other is a killed run's."""
     for stale in parent.glob("scratch-*"):
         shutil.rmtree(stale)
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=parent) as scratch:

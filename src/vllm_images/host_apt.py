@@ -28,8 +28,7 @@ def mirrors() -> tuple[str | None, str | None]:
     """The main and the security archive in the host's sources."""
     if not (suite := codename()):
         return None, None
-    # Only downloaded lists say whose archive a source is, and a fresh host has none.
-    sources = _sources("Origin: Debian") or _sources("--no-release-info")
+    sources = _sources()
 
     def first(*suffixes: str) -> str | None:
         for suffix in suffixes:
@@ -61,9 +60,12 @@ def connection_settings() -> list[str]:
     return [line for line in _output("apt-config", "dump", "--no-empty") if _INHERITED.match(line)]
 
 
-def _sources(selector: str) -> list[tuple[str, str]]:
+def _sources() -> list[tuple[str, str]]:
+    # Hiding the package lists from apt saves the second that it takes to load them.
     lines = _output(
-        "apt-get", "indextargets", "--format", "$(RELEASE) $(REPO_URI)", selector, "Component: main"
+        *("apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"),
+        *("-oDir::State::status=/dev/null", "-oDir::State::lists=/nonexistent"),
+        *("-oDir::Cache::pkgcache=", "-oDir::Cache::srcpkgcache=", "Component: main"),
     )
     return [(release, uri) for release, _, uri in (line.partition(" ") for line in lines)]
 

@@ -38,7 +38,7 @@ def why_unavailable(model: str, network: Network, environ: Mapping[str, str]) ->
     """What would stop the model from being downloaded, if anything."""
     if _is_on(environ, "HF_HUB_OFFLINE"):
         return UserError(
-            f"HF_HUB_OFFLINE is set, and {model} has not been downloaded yet.",
+            f"HF_HUB_OFFLINE is set, so {model} cannot be downloaded.",
             "Unset HF_HUB_OFFLINE for one run, or give the path of a model folder.",
         )
     endpoint = (environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
@@ -57,7 +57,7 @@ def why_unavailable(model: str, network: Network, environ: Mapping[str, str]) ->
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         return UserError(
             explain(endpoint, error).cause,
-            "Check the connection, HTTPS_PROXY, SSL_CERT_FILE and HF_ENDPOINT, or give the path of a model folder.",
+            "Check the connection, HTTPS_PROXY, SSL_CERT_FILE and HF_ENDPOINT, or serve a model folder.",
         )
     code = answer.headers.get("X-Error-Code")
     if code == "GatedRepo":

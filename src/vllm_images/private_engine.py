@@ -17,6 +17,8 @@ from vllm_images import debian, host_apt, network, paths, ui
 from vllm_images.errors import UserError
 
 LABEL = "vllm-images.private=true"
+# A socket's path may have 107 bytes, which a state folder of the user's choice can exceed.
+RUNTIME = Path("/run/vllm-images")
 OTHER_BRIDGE = Path("/sys/class/net/docker0")
 _PACKAGES = ["containerd", "docker-buildx", "docker-cli", "docker-compose", "docker.io"]
 # Debian 13's builds of these need a newer C library than Debian 12 has.
@@ -38,8 +40,7 @@ class PrivateEngine:
         self.folder = (folder or paths.state_dir() / "engine").resolve()
         self.containerd_store = containerd_store
         self.programs = paths.state_dir() / "programs" / "docker"
-        # A socket's path may have 107 bytes, which a folder of the user's choice can exceed.
-        self.runtime = Path("/run/vllm-images") / hashlib.sha256(bytes(self.folder)).hexdigest()[:12]
+        self.runtime = RUNTIME / hashlib.sha256(bytes(self.folder)).hexdigest()[:12]
         self.socket = self.runtime / "docker.sock"
         self.host = f"unix://{self.socket}"
         self.client_folder = self.folder / "client"
@@ -61,30 +62,37 @@ class PrivateEngine:
             if OTHER_BRIDGE.exists():
                 # dockerd deletes docker0 when it is told to run without a bridge.
                 raise UserError(
-                    "This host has another Docker engine's bridge (docker0), which a private engine would remove.",
+                    "Another Docker engine's bridge (docker0) is here, and a private engine would remove it.",
                     "Start that engine (`systemctl start docker`) and put its `docker` command on PATH.",
                 )
             self._fetch_programs()
-            self._stop()
-            self.runtime.mkdir(parents=True)
+            self._end_daemons()
+            # The rest of a killed engine's state stays: by it the new one finds and stops its containers.
+            self.runtime.mkdir(parents=True, exist_ok=True)
+            for stale in ("containerd.sock", "docker.pid"):
+                (self.runtime / stale).unlink(missing_ok=True)
             self._configure()
             try:
                 self._spawn("containerd", "--config", (self.runtime / "containerd.sock").exists)
                 self._spawn("dockerd", "--config-file", lambda: _answers(self.socket))
             except BaseException:
-                self._stop()
+                self._end_daemons()
                 raise
         return True
 
     def stop(self) -> bool:
         """False if nothing was running. Images, volumes and the build cache stay."""
-        if not self.runtime.exists():
+        if not os.access(self.runtime, os.W_OK):
             return False
+        if any(self.runtime.glob("containerd/io.containerd.runtime.v2.task/*/*")):
+            self.start()  # Containers outlive a killed engine, and only an engine can stop them.
         with debian.locked(self.folder):
-            return self._stop()
+            stopped = self._end_daemons()
+            self._remove_runtime()
+        return stopped
 
     def client_variables(self) -> dict[str, str]:
-        """Prepare a client folder with our plugins and the user's logins; return the variables that select it."""
+        """Link our plugins and the user's logins into a folder; return the variables that select it."""
         _link(self.client_folder / "bin/docker", self.programs / "usr/bin/docker")
         _link(self.client_folder / "cli-plugins", self.programs / "usr/libexec/docker/cli-plugins")
         theirs = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker").resolve()
@@ -167,8 +175,7 @@ class PrivateEngine:
                 return pid
         return None
 
-    def _stop(self) -> bool:
-        stopped = [self._end("dockerd"), self._end("containerd")]
+    def _remove_runtime(self) -> None:
         if self.runtime.exists():
             # dockerd leaves the host's network namespace mounted here, and a killed one leaves more.
             mounts = [line.split()[1] for line in Path("/proc/self/mounts").read_bytes().splitlines()]
@@ -176,7 +183,9 @@ class PrivateEngine:
                 if mount.startswith(bytes(self.runtime) + b"/"):
                     subprocess.run([b"umount", b"--lazy", mount], check=True)
             shutil.rmtree(self.runtime)
-        return any(stopped)
+
+    def _end_daemons(self) -> bool:
+        return any([self._end("dockerd"), self._end("containerd")])
 
     def _end(self, name: str) -> bool:
         found = self._pid(name)

@@ -3,9 +3,9 @@
 import os
 from contextlib import closing
 
-import docker
 import pytest
 
+import docker
 from support.containers import Containers
 from vllm_images import engine as engines
 from vllm_images import hub, network
@@ -110,7 +110,7 @@ session_containers = pytest.fixture(_containers, name="session_containers", scop
 
 @pytest.fixture(scope="session")
 def hub_options():
-    """SDK options for a container that downloads a model. The CA is in `mounts`, which leaves `volumes` free."""
+    """SDK options for a container that downloads a model. They use `mounts`, and leave `volumes` free."""
     host = network.host_network()
     options = {"network_mode": "host", "environment": hub.container_variables(host, os.environ), "mounts": []}
     if host.ca_file:

@@ -26,7 +26,7 @@ class Result:
 
 
 class Containers(ExitStack):
-    """Options are the Docker SDK's. There is no network unless they ask for one, and no image is ever pulled."""
+    """Options are the Docker SDK's. There is no network unless they ask for one, and nothing is pulled."""
 
     def __init__(self, engine, client):
         super().__init__()

@@ -27,7 +27,7 @@ def throwaway_folder(prefix="throwaway-"):
 
 @contextmanager
 def throwaway_engine(containerd_store=False):
-    """An empty `Engine` that is deleted afterwards. `base.local_base(network, engine=...)` gives it a base."""
+    """An empty `Engine`, deleted afterwards. `base.local_base(network, engine=...)` gives it a base."""
     with throwaway_folder() as folder:
         private = PrivateEngine(folder, containerd_store=containerd_store)
         private.start()

@@ -1,0 +1,149 @@
+"""`vllm-images serve`: one server in the foreground, gone when the command ends."""
+
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import httpx
+
+from vllm_images import serve_checks, ui
+from vllm_images.engine import Engine
+from vllm_images.errors import UserError
+from vllm_images.network import host_network
+from vllm_images.serve_plan import Plan
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_ERROR = re.compile(r"(\w+Error: |\berror: |Error response from daemon: ).*")
+# What vLLM's outer processes say after an inner one has given the reason.
+_ECHO = re.compile(r"initialization failed|root cause|EngineDeadError", re.IGNORECASE)
+
+
+def preflight(
+    engine: Engine, model: str, host: str, port: int, device: str, vllm_args: Sequence[str] = ()
+) -> None:
+    """Refuse, before an image is built, what could not be served afterwards."""
+    serve_checks.arguments(vllm_args)
+    serve_checks.engine_fits(engine, device)
+    serve_checks.free_address(engine, host, port)
+    serve_checks.model_source(engine, host_network(), model)
+
+
+def serve(
+    engine: Engine,
+    image: str,
+    model: str,
+    vllm_args: Sequence[str],
+    device: str,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+) -> int:
+    """Run until the server ends or a signal comes. Returns the exit status, as a shell would give it."""
+    network = host_network()
+    serve_checks.arguments(vllm_args)
+    serve_checks.image_fits(engine, image, device)
+    if problem := serve_checks.model_source(engine, network, model, image):
+        ui.warn(f"serving the copy of {model} that was downloaded earlier. {problem.cause}")
+    address = serve_checks.free_address(engine, host, port)
+    plan = Plan(engine, network, image, model, vllm_args, device, address, port, offline=bool(problem))
+    if not address.is_loopback and not plan.needs_key:
+        ui.warn(f"anyone who can reach {host} port {port} can use this server. Set VLLM_API_KEY.")
+
+    name = f"vllm-images-serve-{port}-{uuid.uuid4().hex[:6]}"
+    with _stop_signals() as received:
+        try:
+            creator = replace(engine, env=engine.env | plan.variables())
+            creator.run("create", f"--name={name}", *plan.create_arguments())
+            ui.say(f"Starting {model} in the container {name}. Ctrl-C stops it.")
+            _attend(plan, name, received)
+        except UserError:
+            if not received:  # Ctrl-C also ends the `docker` that was running.
+                raise
+        finally:
+            engine.run("rm", "--force", "--volumes", name, check=False)
+    return 128 + received[0] if received else 0
+
+
+def _attend(plan: Plan, name: str, received: list[int]) -> None:
+    errors: list[str] = []
+    # In its own session the terminal's Ctrl-C misses it, so the log goes on while the server stops.
+    with subprocess.Popen(
+        plan.engine.command("start", "--attach", name),
+        env=plan.engine.env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    ) as attached:
+        relay = threading.Thread(target=_relay, args=(attached.stdout, errors))
+        relay.start()
+        try:
+            ready = _watch(plan, attached, received)
+        finally:
+            if attached.poll() is None:
+                plan.engine.run("stop", "-t", "20", name, check=False)
+                attached.kill()
+            relay.join()
+    if not received and (attached.returncode or not ready):
+        raise _died(attached.returncode, ready, errors)
+
+
+def _watch(plan: Plan, attached: subprocess.Popen[str], received: list[int]) -> bool:
+    """Say so when the server is ready, and wait for the end. Returns whether it ever was ready."""
+    started, ready = time.monotonic(), False
+    with httpx.Client(base_url=plan.url, trust_env=False, timeout=3) as client:
+        while not received and attached.poll() is None:
+            with suppress(httpx.TransportError):
+                if not ready and client.get("/health").status_code == 200:
+                    # Only a model with a chat template can turn messages into tokens.
+                    chat = client.post("/tokenize", json=plan.question, timeout=30).status_code in (200, 401)
+                    ui.say(f"\nReady on {plan.url} after {time.monotonic() - started:.0f} s. Try:")
+                    print(plan.curl(chat), flush=True)
+                    ready = True
+            time.sleep(0.25)
+    return ready
+
+
+def _relay(log: Iterable[str], errors: list[str]) -> None:
+    for line in log:
+        if (found := _ERROR.search(line)) and not _ECHO.search(line):
+            errors[:] = [found.group().strip()]
+        with suppress(OSError):  # The terminal may be gone, and the log must still be drained.
+            print(line, end="", file=sys.stderr, flush=True)
+
+
+def _died(status: int, ready: bool, errors: list[str]) -> UserError:
+    cause = f"The server stopped {'' if ready else 'before it was ready, '}with status {status}"
+    if status == 128 + signal.SIGKILL:
+        return UserError(
+            f"{cause}: it was killed, most often for lack of memory.",
+            "Free some memory, choose a smaller model, or add `-- --kv-cache-memory-bytes 1G`.",
+        )
+    return UserError(
+        f"{cause}. Its last error was: {errors[0]}" if errors else f"{cause}.",
+        "Its log is above. vLLM's arguments go after `--`, as in `-- --max-model-len 2048`.",
+    )
+
+
+@contextmanager
+def _stop_signals() -> Iterator[list[int]]:
+    """Collect requests to stop, so that none interrupts the clean-up. Under nohup, SIGHUP stays ignored."""
+    received: list[int] = []
+    wanted = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        wanted.append(signal.SIGHUP)
+    before = {number: signal.signal(number, lambda got, _: received.append(got)) for number in wanted}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,118 @@
+"""What would stop a server from starting, found before any time is spent on it."""
+
+import errno
+import os
+import shutil
+import socket
+from collections.abc import Sequence
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from urllib.parse import urlsplit
+
+from vllm_images import hub
+from vllm_images.engine import Engine
+from vllm_images.errors import UserError
+from vllm_images.network import Network
+from vllm_images.serve_plan import mount, read_options, volume
+
+
+def arguments(vllm_args: Sequence[str]) -> None:
+    options = read_options(vllm_args)
+    for name in ("host", "port", "model"):
+        if name in options:
+            wanted = "MODEL" if name == "model" else f"--{name} {options[name]}"
+            raise UserError(
+                f"`serve` sets vLLM's --{name} itself.", f"Give it before `--`: vllm-images serve {wanted}"
+            )
+    for name in ("uds", "grpc", "headless", "ssl-certfile"):
+        if name in options:
+            raise UserError(
+                f"`serve` runs a plain HTTP server on a port, which --{name} would change.",
+                "Start the image with `docker run` for that.",
+            )
+
+
+def engine_fits(engine: Engine, device: str) -> None:
+    remote = urlsplit(engine.env.get("DOCKER_HOST", "")).hostname
+    if remote not in (None, "localhost", "127.0.0.1", "::1"):
+        raise UserError(
+            f"The engine is on {remote}, where this machine's ports and files are out of reach.",
+            "Run `vllm-images serve` on that machine, or unset DOCKER_HOST.",
+        )
+    if device == "cuda" and not (
+        "nvidia" in (engine.info.get("Runtimes") or {})
+        or "nvidia.com/gpu" in str(engine.info.get("DiscoveredDevices"))
+        or shutil.which("nvidia-container-runtime-hook")
+    ):
+        raise UserError(
+            "The engine cannot give a container a GPU: it has no NVIDIA runtime.",
+            "Install the NVIDIA Container Toolkit and restart the engine, or use --device cpu.",
+        )
+
+
+def free_address(engine: Engine, host: str, port: int) -> IPv4Address | IPv6Address:
+    # On the host's network the image's user opens the port itself, and it is not root.
+    lowest = 1024 if engine.private else 1
+    if not lowest <= port <= 65535:
+        raise UserError(f"Port {port} cannot be used.", f"Choose a --port from {lowest} to 65535.")
+    try:
+        address = ip_address("127.0.0.1" if host == "localhost" else host)
+        with socket.socket(socket.AF_INET6 if address.version == 6 else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((str(address), port))
+    except PermissionError:
+        pass  # A low port, which the engine may open although we may not.
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise UserError(
+                f"Port {port} on {host} is in use.",
+                "Stop what listens there (`docker ps` shows an earlier server), or choose another --port.",
+            ) from error
+        raise UserError(
+            f"{host!r} is not an IP address of this machine.",
+            "Use --host 127.0.0.1 for this machine alone, or 0.0.0.0 for all its addresses.",
+        ) from error
+    return address
+
+
+def image_fits(engine: Engine, image: str, device: str) -> None:
+    if not (details := engine.inspect_image(image)):
+        raise UserError(f"The engine has no image {image}.", "Build or pull it, or leave --image out.")
+    labels = details["Config"].get("Labels") or {}
+    if (target := labels.get("vllm-images.target", "vllm-openai")) != "vllm-openai":
+        raise UserError(f"{image} is a {target} image, which starts no server.", "Use a vllm-openai image.")
+    if (built_for := labels.get("vllm-images.device", device)) != device:
+        raise UserError(f"{image} was built for {built_for}, not {device}.", f"Add --device {built_for}.")
+
+
+def model_source(engine: Engine, network: Network, model: str, image: str | None = None) -> UserError | None:
+    """Raise if the model cannot be had. If only the volume has it, return what is wrong with the Hub."""
+    if os.path.exists(model):
+        if not os.access(model, os.R_OK):
+            raise UserError(f"{model} is not readable by this user.", "Change its permissions.")
+        if os.path.isdir(model) and not {"config.json", "params.json"} & set(os.listdir(model)):
+            raise UserError(
+                f"The folder {model} holds no model: it has neither config.json nor params.json.",
+                "Give the folder that has the model's configuration and weights.",
+            )
+        return None
+    if not hub.is_model_name(model):
+        raise UserError(
+            f"{model!r} is neither a folder here nor the name of a model.",
+            "Give a Hugging Face name (OWNER/NAME) or the path of a model folder.",
+        )
+    problem = hub.why_unavailable(model, network, os.environ)
+    if problem and not _may_be_cached(engine, model, image):
+        raise problem
+    return problem
+
+
+def _may_be_cached(engine: Engine, model: str, image: str | None) -> bool:
+    if engine.run("volume", "inspect", "--", volume(), check=False).returncode:
+        return False
+    # Looking into a volume takes an image. With none yet, the question waits until one is built.
+    ours = ["images", "--quiet", "--filter=label=vllm-images.target=vllm-openai"]
+    if not (image := image or engine.run(*ours).stdout.partition("\n")[0]):
+        return True
+    folder = f"/cache/huggingface/hub/models--{model.replace('/', '--')}/snapshots"
+    look = ["run", "--rm", "--pull=never", "--network=none", mount("volume", volume(), "/cache", "readonly")]
+    return engine.run(*look, "--entrypoint=test", "--", image, "-d", folder, check=False).returncode != 1

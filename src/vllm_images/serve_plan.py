@@ -1,0 +1,151 @@
+"""What a server's container is given: memory, port, model, mounts and variables."""
+
+import csv
+import io
+import json
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address
+from pathlib import Path
+
+from vllm_images import hub
+from vllm_images.engine import Engine
+from vllm_images.network import Network, shared_bundle
+from vllm_tools.launcher import arguments
+from vllm_tools.launcher.system import System
+
+MIB = 1 << 20
+_NOT_FOR_THE_SERVER = re.compile(r"VLLM_IMAGES_.*|.*_(ROOT|DIR|PATH|ASSETS_CACHE)")
+
+
+def volume() -> str:
+    return os.environ.get("VLLM_IMAGES_VOLUME") or "vllm-images-cache"
+
+
+def read_options(vllm_args: Sequence[str]) -> arguments.Options:
+    """A --config file is in the container, so it is not read here."""
+    return arguments.parse(["--config=" if word == "--config" else word for word in vllm_args])
+
+
+@dataclass(frozen=True)
+class Plan:
+    engine: Engine
+    network: Network
+    image: str
+    model: str
+    vllm_args: Sequence[str]
+    device: str
+    address: IPv4Address | IPv6Address
+    port: int
+    offline: bool = False
+
+    @property
+    def options(self) -> arguments.Options:
+        return read_options(self.vllm_args)
+
+    @property
+    def needs_key(self) -> bool:
+        return "api-key" in self.options or bool(os.environ.get("VLLM_API_KEY"))
+
+    @property
+    def url(self) -> str:
+        loopback = "[::1]" if self.address.version == 6 else "127.0.0.1"
+        return f"http://{loopback if self.address.is_unspecified else self._host}:{self.port}"
+
+    @property
+    def question(self) -> dict[str, object]:
+        return {
+            "model": self.options.get("served-model-name") or self.model,
+            "messages": [{"role": "user", "content": "What is the capital of France?"}],
+        }
+
+    def curl(self, chat: bool) -> str:
+        """A line to paste into a shell. It names the API key's variable, and never holds the key."""
+        words = ["curl", *(["--noproxy", "*"] if self.network.proxy_variables else [])]
+        if chat:
+            body = json.dumps(self.question | {"temperature": 0, "max_tokens": 100})
+            words += [f"{self.url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
+        else:
+            words.append(f"{self.url}/v1/models")
+        return shlex.join(words) + (' -H "Authorization: Bearer $VLLM_API_KEY"' if self.needs_key else "")
+
+    def variables(self) -> dict[str, str]:
+        # On the host's network, vLLM's processes would otherwise talk to each other on a public address.
+        found = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"} if self.engine.private else {}
+        for name, value in os.environ.items():
+            if name.startswith("VLLM_") and not _NOT_FOR_THE_SERVER.fullmatch(name):
+                found[name] = value
+        found |= hub.container_variables(self.network, os.environ)
+        return found | ({"HF_HUB_OFFLINE": "1"} if self.offline else {})
+
+    def create_arguments(self) -> list[str]:
+        """For `docker create`, which has to run with `variables()`: only their names are in here."""
+        # A limit only: shared memory is taken as it is used.
+        shared = max(1024 * self._workers, self.engine.info["MemTotal"] // 4 // MIB)
+        docker = ["--rm", "--pull=never", f"--shm-size={shared}m"]
+        docker += [f"--env={name}" for name in sorted(self.variables())]
+        docker.append(mount("volume", volume(), "/cache"))
+        if self.network.ca_file:
+            docker.append(mount("bind", shared_bundle(self.network.ca_file), hub.CA_IN_CONTAINER, "readonly"))
+        if self.device == "cuda":
+            docker.append("--gpus=all")
+        if self.engine.private:
+            docker.append("--network=host")
+            listen = ["--host", str(self.address), "--port", str(self.port)]
+        else:
+            docker.append(f"--publish={self._host}:{self.port}:8000")
+            listen = []
+        model = [self.model]
+        if os.path.exists(self.model):
+            path = Path(self.model).resolve()
+            model = [f"/model/{Path(os.path.abspath(self.model)).name}"]
+            docker += self._local_model(path, model[0])
+            if "served-model-name" not in self.options:
+                model += ["--served-model-name", self.model]
+        return [*docker, "--", self.image, *model, *listen, *self._kv_cache(), *self.vllm_args]
+
+    @property
+    def _host(self) -> str:
+        return f"[{self.address}]" if self.address.version == 6 else str(self.address)
+
+    @property
+    def _workers(self) -> int:
+        workers = 1
+        for kind in ("tensor", "pipeline", "data"):
+            workers *= max(1, int(self.options.number(f"{kind}-parallel-size", 1)))
+        return workers
+
+    def _kv_cache(self) -> list[str]:
+        """Left alone, vLLM takes 92% of a CPU machine's memory, and stops if that much is not free."""
+        sized = {"kv-cache-memory-bytes", "gpu-memory-utilization", "config"} & set(self.options)
+        if self.device != "cpu" or sized or os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+            return []
+        total = self.engine.info["MemTotal"]
+        # An engine in a virtual machine tells its memory, but not how much of it is free.
+        free = System().memory()[1] if self.engine.info.get("KernelVersion") == os.uname().release else 0
+        size = min(free or total // 2, total) // 4 // self._workers // MIB
+        return ["--kv-cache-memory-bytes", f"{max(256, size - size % 256)}M"]
+
+    def _local_model(self, path: Path, target: str) -> list[str]:
+        entries = sorted(path.iterdir()) if path.is_dir() else []
+        mounts = {target: path}
+        if any(entry.is_symlink() for entry in entries):
+            # A snapshot in the Hub's cache links to files outside itself.
+            mounts = {f"{target}/{entry.name}": entry.resolve() for entry in entries if entry.exists()}
+        docker = [mount("bind", source, inside, "readonly") for inside, source in mounts.items()]
+        # Weights are often saved for their owner alone. The image runs under any user.
+        for status in (entry.stat() for entry in (path, *entries) if entry.exists()):
+            if not status.st_mode & 0o004:
+                rootless = "name=rootless" in (self.engine.info.get("SecurityOptions") or [])
+                return [*docker, f"--user={0 if rootless else status.st_uid}:0"]
+        return docker
+
+
+def mount(kind: str, source: str | Path, target: str, *flags: str) -> str:
+    """Docker reads the value as a CSV record, so a path may hold commas, colons and quotes."""
+    record = io.StringIO()
+    csv.writer(record).writerow([f"type={kind}", f"source={source}", f"target={target}", *flags])
+    return "--mount=" + record.getvalue().removesuffix("\r\n")
