@@ -34,8 +34,9 @@ def why_not(context: Context) -> str | None:
         return reason
     import torch
 
-    if torch.cuda.get_device_capability() < (9, 0):
-        return f"the check needs Hopper or later, and this GPU is a {torch.cuda.get_device_name()}"
+    # Hopper and data-centre Blackwell. Elsewhere vLLM prefers other kernels for mxfp4.
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        return f"vLLM does not choose matmul_ogs on this GPU ({torch.cuda.get_device_name()})"
     if not kernels_import.load():
         return "there is no triton_kernels"
     if not find_spec("triton_kernels.routing"):
