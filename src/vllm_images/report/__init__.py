@@ -1,0 +1,31 @@
+"""`vllm-images report`: what is in an image and what takes the room."""
+
+import re
+from pathlib import Path
+
+from vllm_images import ui
+from vllm_images.engine import Engine
+from vllm_images.errors import UserError
+from vllm_images.report import page, sbom, terminal
+from vllm_images.report.inventory import take_inventory
+
+
+def report(engine: Engine, image: str, output_dir: Path) -> None:
+    """Print the size tables, and write `<image>.html` and `<image>.cdx.json` into `output_dir`."""
+    with ui.step(f"Reading {image}"):
+        inventory = take_inventory(engine, image)
+    stem = re.sub(r"[^\w.-]+", "-", image)[:200]
+    files = {output_dir / f"{stem}.html": page.render, output_dir / f"{stem}.cdx.json": sbom.render}
+    for path, render in files.items():
+        try:
+            output_dir.mkdir(parents=True, exist_ok=True)
+            path.write_text(render(inventory), encoding="utf-8")
+        except OSError as error:
+            raise UserError(
+                f"Cannot write {path}: {error.strerror}.", "Give --output a folder that you can write to."
+            ) from error
+    terminal.show(inventory)
+    for gap in inventory.gaps:
+        ui.warn(gap)
+    for path in files:
+        ui.say(f"Wrote {path}")

@@ -1,0 +1,159 @@
+"""What an image holds: layers from its history, packages from collect.py run in a container."""
+
+import json
+import re
+import uuid
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from vllm_images.engine import Engine
+from vllm_images.errors import UserError
+from vllm_images.network import redact
+
+KINDS = {"python": "Python packages", "debian": "Debian packages", "loose": "Files in no package"}
+INTERPRETERS = ("python", "python3", "/usr/bin/python3")
+LOCKED_ENVIRONMENT = "/opt/venv/"
+# Root with one capability, so that it can read every folder and change nothing.
+SANDBOX = (
+    *("--network=none", "--read-only", "--user=0", "--cap-drop=ALL", "--cap-add=DAC_OVERRIDE"),
+    *("--security-opt=no-new-privileges", "--pull=never", "--log-driver=none", "--no-healthcheck"),
+    *("--workdir=/", "--env=LD_PRELOAD=", "--env=NVIDIA_VISIBLE_DEVICES=void"),
+)
+# `RUN |2 NAME=value NAME=value /bin/sh -c `: build arguments may be private, and they bury the command.
+SHELL_PREFIX = re.compile(r"(?:RUN )?(?:\|\d+ .*?)?\S*\b(?:ba)?sh (?:\S+ )*?-\w*c (#\(nop\) )?")
+ARGUMENTS_PREFIX = re.compile(r"^RUN \|\d+ (?:\w+=\S* )*")
+
+
+@dataclass(frozen=True)
+class Layer:
+    command: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Item:
+    """A package, or (kind `loose`) a folder's files that no package owns."""
+
+    kind: str
+    name: str
+    size: int
+    version: str = ""
+    licences: list[str] = field(default_factory=list)
+    location: str = ""
+    bundled_in: str = ""
+    arch: str = ""
+    source: str = ""
+    sha256: str = ""
+
+
+@dataclass(frozen=True)
+class Inventory:
+    image: str
+    image_id: str
+    distro: str
+    distro_version: str
+    layers: list[Layer]  # oldest first
+    items: list[Item]  # largest first
+
+    def of_kind(self, kind: str) -> list[Item]:
+        """Without bundled packages, whose bytes count for the package that bundles them."""
+        return [item for item in self.items if item.kind == kind and not item.bundled_in]
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(item.size for item in self.items)
+
+    @property
+    def layer_bytes(self) -> int:
+        return sum(layer.size for layer in self.layers)
+
+    @property
+    def gaps(self) -> list[str]:
+        if self.of_kind("debian"):
+            return []
+        return ["The image has no dpkg database, so its system packages are not listed."]
+
+
+def take_inventory(engine: Engine, image: str) -> Inventory:
+    details = engine.inspect_image(image)
+    if details is None:
+        raise UserError(
+            f"The engine has no image named {image}.", "Build or pull it first; `docker images` lists them."
+        )
+    # By ID from here on, in case a build moves the tag meanwhile.
+    history = engine.run("history", "--no-trunc", "--human=false", "--format={{json .}}", details["Id"])
+    found = _run_collector(engine, image, details)
+    return assemble(
+        image, details["Id"], [json.loads(row) for row in history.stdout.split("\n") if row], found
+    )
+
+
+def assemble(image: str, image_id: str, history: list[dict[str, str]], found: dict[str, Any]) -> Inventory:
+    layers = [Layer(_command(row), int(row["Size"])) for row in reversed(history) if int(row["Size"])]
+    hashes = _only_hashes(found["lock"])
+    items = [Item("loose", _printable(folder), size) for folder, size in found["loose"].items() if size]
+    for package in found["packages"]:
+        fields: dict[str, Any] = {
+            key: _printable(value) if isinstance(value, str) else value for key, value in package.items()
+        }
+        fields["licences"] = [_printable(licence) for licence in package["licences"]]
+        if package.get("location", "").startswith(LOCKED_ENVIRONMENT) and not package["bundled_in"]:
+            fields["sha256"] = hashes.get(f"{canonicalize_name(package['name'])}=={package['version']}", "")
+        items.append(Item(**fields))
+    items.sort(key=lambda item: (-item.size, item.name))
+    return Inventory(image, image_id, found["distro"], found["distro_version"], layers, items)
+
+
+def _run_collector(engine: Engine, image: str, details: dict[str, Any]) -> dict[str, Any]:
+    source = Path(__file__).with_name("collect.py").read_text(encoding="utf-8")
+    reason = ""
+    for python in INTERPRETERS:
+        name = f"vllm-images-report-{uuid.uuid4().hex}"
+        options = ("--rm", "--interactive", f"--name={name}", *SANDBOX, f"--entrypoint={python}")
+        try:
+            done = engine.run(
+                "run", *options, details["Id"], "-I", "-S", "-", input=source, check=False, timeout=900
+            )
+        except BaseException:  # a timeout or Ctrl-C ends the client, not the container
+            engine.run("rm", "--force", "--volumes", name, check=False, timeout=60)
+            raise
+        last_error = done.stderr.strip().rpartition("\n")[2]
+        if done.returncode == 0 and done.stdout.startswith('{"packages"'):
+            found: dict[str, Any] = json.loads(done.stdout)
+            return found
+        if "exec format error" in done.stderr:
+            raise UserError(
+                f"{image} is built for {details['Architecture']}, which this engine cannot run.",
+                "Run the report on such a machine, or install QEMU's binfmt handlers.",
+            )
+        if done.returncode != 127 or "shared libraries" in done.stderr:  # else there is no such program
+            said = done.stderr.strip().partition("\n")[0] if done.returncode in (125, 126) else last_error
+            reason = reason or f"`{python}` exited with {done.returncode}: {_printable(said) or 'no report'}"
+    raise UserError(
+        f"Cannot list the packages of {image}: {reason or 'it has no `python` or `python3`'}.",
+        "Use an image that has Python 3.8 or newer on its PATH. `docker history` shows any image's layers.",
+    )
+
+
+def _command(row: dict[str, str]) -> str:
+    text = " ".join((row["CreatedBy"] or row["Comment"] or "(imported)").split()).removesuffix(" # buildkit")
+    if shell := SHELL_PREFIX.match(text):
+        text = ("" if shell[1] else "RUN ") + text[shell.end() :]
+    return _printable(redact(ARGUMENTS_PREFIX.sub("RUN ", text)))
+
+
+def _only_hashes(lock: str) -> dict[str, str]:
+    """The pins that have exactly one hash. With several, the lock does not say which file was installed."""
+    hashes: dict[str, set[str]] = defaultdict(set)
+    for name, version, rest in re.findall(r"^([\w.-]+)==(\S+)([^#\n]*)", lock, re.MULTILINE):
+        hashes[f"{canonicalize_name(name)}=={version}"].update(re.findall(r"sha256:([0-9a-f]{64})\b", rest))
+    return {pin: found.pop() for pin, found in hashes.items() if len(found) == 1}
+
+
+def _printable(text: str) -> str:
+    """An image's text must not steer the terminal."""
+    return "".join(character if character.isprintable() else "\ufffd" for character in text)
