@@ -69,7 +69,7 @@ def apt_settings(network: Network, scratch: Path) -> str:
         for url in map(urlsplit, filter(None, (network.debian_mirror, network.debian_security_mirror))):
             if login := logins.get(url.hostname or ""):
                 # Without the scheme, apt uses a login for HTTPS only.
-                auth.write(f'machine {url.scheme}://{url.netloc} login "{login[0]}" password "{login[1]}"\n')
+                auth.write(f"machine {url.scheme}://{url.netloc} login {login[0]} password {login[1]}\n")
     lines = [
         *host_apt.connection_settings(),
         f'Dir::Etc::netrc "{auth.name}";',

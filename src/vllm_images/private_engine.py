@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -176,13 +177,14 @@ class PrivateEngine:
         return None
 
     def _remove_runtime(self) -> None:
-        if self.runtime.exists():
-            # dockerd leaves the host's network namespace mounted here, and a killed one leaves more.
-            mounts = [line.split()[1] for line in Path("/proc/self/mounts").read_bytes().splitlines()]
-            for mount in reversed(mounts):
-                if mount.startswith(bytes(self.runtime) + b"/"):
-                    subprocess.run([b"umount", b"--lazy", mount], check=True)
-            shutil.rmtree(self.runtime)
+        """dockerd leaves the host's network namespace mounted, and a killed one its data folder too."""
+        data = self.folder / "data"
+        for source, target in reversed(_mounts()):
+            # A disk that the user mounted on the data folder has another source.
+            onto_itself = target == data and source.parts[-2:] == data.parts[-2:]
+            if onto_itself or {self.runtime, data / "overlay2"} & set(target.parents):
+                subprocess.run(["umount", "--lazy", target], capture_output=True)
+        shutil.rmtree(self.runtime, ignore_errors=True)
 
     def _end_daemons(self) -> bool:
         return any([self._end("dockerd"), self._end("containerd")])
@@ -195,6 +197,16 @@ class PrivateEngine:
                     os.kill(pid, how)
                 _wait(lambda: not self._pid(name), 60)
         return bool(found)
+
+
+def _mounts() -> list[tuple[Path, Path]]:
+    """Each mount's folder within its own file system, and where it is mounted."""
+
+    def path(field: bytes) -> Path:
+        return Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), field)))
+
+    lines = (line.split(b" ") for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+    return [(path(fields[3]), path(fields[4])) for fields in lines]
 
 
 def _answers(path: Path) -> bool:

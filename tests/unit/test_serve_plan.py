@@ -1,0 +1,215 @@
+"""What `serve` asks of the engine and what it refuses. The Hub is a loopback server; there is no engine."""
+
+import json
+import os
+import shlex
+import socket
+from ipaddress import ip_address
+from subprocess import CompletedProcess
+from types import SimpleNamespace
+
+import pytest
+
+from support.containers import free_port
+from support.loopback import answering
+from vllm_images import serve, serve_checks, serve_plan
+from vllm_images.errors import UserError
+from vllm_images.network import Network
+from vllm_images.serve_plan import Plan
+
+GIB = 1 << 30
+
+
+@pytest.fixture(autouse=True)
+def bare_host(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.startswith(("HF_", "HUGGING_", "VLLM_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(serve, "host_network", Network)
+
+
+def engine(private=False, env=None, cached=False, labels=None, **info):
+    def run(*args, check=True):
+        return CompletedProcess(args, int(args[0] == "run" and not cached), "an-image\n")
+
+    return SimpleNamespace(
+        private=private,
+        env=env or {},
+        info={"MemTotal": 16 * GIB, **info},
+        run=run,
+        inspect_image=lambda _: labels and {"Config": {"Labels": labels}},
+    )
+
+
+def plan(*args, model="a/b", device="cpu", host="127.0.0.1", network=None, **engine_options):
+    return Plan(
+        engine(**engine_options), network or Network(), "img", model, args, device, ip_address(host), 8123
+    )
+
+
+def preflight(model="a/b", host="127.0.0.1", port=None, device="cpu", args=(), **engine_options):
+    serve.preflight(engine(**engine_options), model, host, port or free_port(), device, args)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    answers = {
+        "a/b": (200, {}),
+        "a/gated": (401, {"X-Error-Code": "GatedRepo"}),
+        "a/private": (401, {}),
+        "a/no-config": (404, {"X-Error-Code": "EntryNotFound"}),
+    }
+    with answering({f"/{m}/resolve/main/config.json": (*a, b"") for m, a in answers.items()}) as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        yield server
+
+
+def test_the_port_is_opened_on_the_chosen_address_only():
+    assert "--publish=127.0.0.1:8123:8000" in plan().create_arguments()
+    assert "--publish=[::1]:8123:8000" in plan(host="::1").create_arguments()
+    private = shlex.join(plan(private=True).create_arguments())
+    assert "--network=host -- img a/b --host 127.0.0.1 --port 8123" in private
+    assert "--publish" not in private
+    assert plan(host="0.0.0.0").url == "http://127.0.0.1:8123"
+
+
+def test_memory_is_sized_from_the_engine_and_what_is_free(monkeypatch):
+    monkeypatch.setattr(serve_plan.System, "memory", lambda _: (16 * GIB, 4 * GIB))
+    here = {"KernelVersion": os.uname().release}
+    assert plan(**here).create_arguments()[-2:] == ["--kv-cache-memory-bytes", "1024M"]
+    assert plan(KernelVersion="a virtual machine's").create_arguments()[-1] == "2048M"
+    assert plan("-tp", "2", **here).create_arguments()[-3:] == ["512M", "-tp", "2"]
+    assert "--shm-size=4096m" in plan().create_arguments()
+    assert "--shm-size=1024m" in plan(MemTotal=2 * GIB).create_arguments()
+
+
+@pytest.mark.parametrize("given", ["--kv_cache_memory_bytes=1G", "--gpu-memory-utilization=0.5", None])
+def test_the_users_kv_cache_size_stands(monkeypatch, given):
+    if not given:
+        monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "2")
+    arguments = plan(*filter(None, [given])).create_arguments()
+    assert "--kv-cache-memory-bytes" not in arguments
+    assert (given or "--env=VLLM_CPU_KVCACHE_SPACE") in arguments
+
+
+def test_cuda_gets_the_gpus_and_vllms_own_sizing():
+    assert plan(device="cuda").create_arguments()[-5:-2] == [
+        "--gpus=all",
+        "--publish=127.0.0.1:8123:8000",
+        "--",
+    ]
+    assert plan(device="cuda").create_arguments()[-1] == "a/b"
+
+
+def test_secrets_go_by_name_and_host_paths_stay_behind(monkeypatch, tmp_path):
+    (tmp_path / "token").write_text("s3cret-token\n")
+    passed = {
+        "https_proxy": "http://me:s3cret@127.0.0.1:9",
+        "VLLM_API_KEY": "s3cret",
+        "HF_HUB_DISABLE_XET": "1",
+    }
+    kept = ["HF_HUB_CACHE", "VLLM_CACHE_ROOT", "VLLM_IMAGES_VOLUME", "OTHER_TOKEN"]
+    for name, value in (passed | dict.fromkeys(kept, "mine")).items():
+        monkeypatch.setenv(name, value)
+    planned = plan(network=Network(proxy_variables=["https_proxy"]))
+    assert planned.variables() == passed | {
+        "HF_TOKEN": "s3cret-token",
+        "HF_ENDPOINT": os.environ["HF_ENDPOINT"],
+    }
+    assert {"--env=HF_TOKEN", "--mount=type=volume,source=mine,target=/cache"} <= set(
+        planned.create_arguments()
+    )
+    assert "s3cret" not in shlex.join(planned.create_arguments()) + planned.curl(chat=True)
+    assert planned.curl(chat=True).endswith('Bearer $VLLM_API_KEY"')
+
+
+def test_the_curl_line_names_the_served_model():
+    body = json.loads(shlex.split(plan("--served-model-name", "it's").curl(chat=True))[-1])
+    assert (body["model"], body["temperature"]) == ("it's", 0)
+    assert plan().curl(chat=False) == "curl http://127.0.0.1:8123/v1/models"
+
+
+def test_a_model_folder_is_mounted_read_only_for_a_user_who_can_read_it(tmp_path):
+    folder = tmp_path / "a,b"
+    folder.mkdir()
+    (folder / "config.json").touch()
+    for path in (folder, folder / "config.json"):
+        path.chmod(0o755)
+    preflight(str(folder))
+    arguments = plan(model=str(folder)).create_arguments()
+    assert f'--mount=type=bind,"source={folder}","target=/model/a,b",readonly' in arguments
+    assert arguments[-5:-2] == ["/model/a,b", "--served-model-name", str(folder)]
+    assert f"--user={os.getuid()}:0" not in arguments
+
+    (tmp_path / "blob").touch(mode=0o600)
+    (folder / "weights").symlink_to("../blob")
+    arguments = plan(model=str(folder)).create_arguments()
+    assert f'--mount=type=bind,source={tmp_path}/blob,"target=/model/a,b/weights",readonly' in arguments
+    assert f"--user={os.getuid()}:0" in arguments
+
+
+@pytest.mark.parametrize("model", ["a/b", "a/no-config"])
+def test_a_model_on_the_hub_passes_and_is_asked_for_with_the_token(hub, monkeypatch, model):
+    monkeypatch.setenv("HF_TOKEN", "t")
+    preflight(model, device="cuda", Runtimes={"nvidia": {}})
+    assert hub.logins == ["Bearer t"]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"model": "a/absent"}, "does not exist"),
+        ({"model": "a/private"}, "does not exist, or is private"),
+        ({"model": "a/gated"}, "gated, and no token is set"),
+        ({"model": "./absent"}, "neither a folder"),
+        ({"model": "--help"}, "neither a folder"),
+        ({"model": os.path.dirname(__file__)}, "holds no model"),
+        ({"device": "cuda"}, "NVIDIA Container Toolkit"),
+        ({"port": 70000}, "from 1 to 65535"),
+        ({"port": 80, "private": True}, "from 1024"),
+        ({"host": "my machine"}, "not an IP address"),
+        ({"args": ["--port=9000"]}, "serve --port 9000"),
+        ({"args": ["--uds", "x"]}, "docker run"),
+        ({"env": {"DOCKER_HOST": "ssh://me@example.com"}}, "on that machine"),
+    ],
+)
+def test_preflight_refuses(hub, given, message):
+    with pytest.raises(UserError, match=message):
+        preflight(**given)
+
+
+def test_a_busy_port_is_refused():
+    with socket.create_server(("127.0.0.1", 0)) as busy, pytest.raises(UserError, match="in use"):
+        preflight(port=busy.getsockname()[1])
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({}, "Cannot reach"),
+        ({"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE"),
+        ({"HF_TOKEN": "a\nb"}, "Correct HF_TOKEN"),
+    ],
+)
+def test_without_the_hub_only_a_cached_model_passes(monkeypatch, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    preflight(cached=True)
+    with pytest.raises(UserError, match=message):
+        preflight(cached=False)
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (None, "no image"),
+        ({"vllm-images.device": "cuda"}, "--device cuda"),
+        ({"vllm-images.target": "vllm-dev"}, "starts no server"),
+    ],
+)
+def test_the_wrong_image_is_refused(labels, message):
+    with pytest.raises(UserError, match=message):
+        serve_checks.image_fits(engine(labels=labels), "img", "cpu")
