@@ -37,6 +37,8 @@ def _lock(release: str, upgrades: dict[str, str], overlay: Tree) -> None:
     target = paths.writable_locks() / release
     with store.exclusive(target):
         previous = store.previous(release)
+        if previous:
+            upgrading.require_locked(upgrades, {name for pins in previous.values() for name in pins})
         with ui.step(f"Reading {sdist.filename}"):
             tree = Tree(Tree.from_sdist(index.download(sdist)).files | overlay.files)
             family = cpu_torch(tree, release, index, previous.get(("cpu-upstream", "x86_64"), {}))
@@ -57,8 +59,8 @@ def _lock(release: str, upgrades: dict[str, str], overlay: Tree) -> None:
             },
         }
         solution = Solver(network, tree, left_out, family, previous, upgrades).solve()
-        locked = {name for groups in solution.values() for pins in groups.values() for name in pins}
-        upgrading.require_locked(upgrades, locked)
+        locked = [item for groups in solution.values() for pins in groups.values() for item in pins.items()]
+        upgrading.require_locked(upgrades, {name for name, _ in locked})
         files = {"release.json": json.dumps(record, indent=2) + "\n"}
         for row in ROWS:
             for group in GROUPS:
@@ -67,6 +69,8 @@ def _lock(release: str, upgrades: dict[str, str], overlay: Tree) -> None:
         changed = store.write(target, files)
     for line in _moves(previous, solution):
         ui.say(line)
+    if built := sorted({name for name, pin in locked if pin.sdist_only}):
+        ui.say(f"No wheel on at least one architecture, so built from the sdist there: {', '.join(built)}")
     ui.say(f"Wrote {target}" if changed else f"{target} is up to date")
 
 

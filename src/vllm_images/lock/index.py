@@ -58,7 +58,7 @@ class Index:
         try:
             with network.client() as client:
                 accept = {"Accept": f"{_JSON}, text/html;q=0.5"}
-                response = client.get(self._url, headers=accept, follow_redirects=True)
+                response = client.get(self._url, headers=accept)
                 self._files = _files(response.raise_for_status())
         except httpx.HTTPError as error:
             raise explain(self._url, error) from error
@@ -78,7 +78,7 @@ class Index:
         if release in known:
             return self._hashed(self._sdists[Version(release)])
         if not known:
-            raise UserError(f"{self._url} lists no vLLM sdist.", "Point PIP_INDEX_URL at a mirror of PyPI.")
+            raise UserError(f"{self._url} lists no vLLM sdist.", "Point PYPI_INDEX at a mirror of PyPI.")
         near = sorted({*difflib.get_close_matches(release, known), known[-1]}, key=Version)
         raise UserError(
             f"The package index has no vLLM release {release!r}.",
@@ -103,7 +103,7 @@ class Index:
             try:
                 with (
                     self._network.client() as client,
-                    client.stream("GET", file.url, follow_redirects=True) as response,
+                    client.stream("GET", file.url) as response,
                     partial.open("wb") as out,
                 ):
                     out.writelines(response.raise_for_status().iter_bytes())
@@ -121,7 +121,7 @@ class Index:
         if file.sha256 is None:
             raise UserError(
                 f"{self._url} gives no sha256 for {file.filename}.",
-                "Point PIP_INDEX_URL at an index that publishes hashes.",
+                "Point PYPI_INDEX at an index that publishes hashes.",
             )
         return file
 

@@ -37,6 +37,7 @@ class Pin:
     version: str
     via: frozenset[str] = frozenset()
     hashes: frozenset[str] = frozenset()
+    sdist_only: bool = False
 
 
 Pins = dict[str, Pin]

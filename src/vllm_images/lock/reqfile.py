@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from strip_pins import encoding_of
 from vllm_images.errors import UserError
 
 from .model import PYTHON, Pin, Pins
@@ -51,9 +52,9 @@ class Entry:
 def _lines(name: str, data: bytes) -> Iterator[tuple[int, str]]:
     """Logical lines without comments, each with the number of its first line."""
     try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{name} is not UTF-8 text.", "Save it as UTF-8.") from None
+        text = data.decode(encoding_of(data))
+    except (LookupError, UnicodeError):
+        raise UserError(f"{name} cannot be decoded as text.", "Save it as UTF-8.") from None
     start, joined = 1, ""
     for number, raw in enumerate([*text.splitlines(), ""], 1):
         line = _COMMENT.sub("", raw).rstrip()

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -16,7 +16,7 @@ from uv import find_uv_bin
 from vllm_images.errors import UserError
 from vllm_images.network import Network
 
-from .model import MANYLINUX, PYTHON, Pin, Pins
+from .model import MANYLINUX, PYTHON, Pin, Pins, versions
 
 _PIN = re.compile(r"^(\S+)==(\S+)(?: +# via (.*))?$", re.MULTILINE)
 # Any other UV_ variable could change the result, which must depend on the inputs alone.
@@ -27,8 +27,8 @@ def _text(lines: Iterable[str]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def exact(versions: Mapping[str, str]) -> list[str]:
-    return [f"{name}=={version}" for name, version in versions.items()]
+def exact(pinned: Mapping[str, str]) -> list[str]:
+    return [f"{name}=={version}" for name, version in pinned.items()]
 
 
 def _label(via: str) -> str:
@@ -55,7 +55,7 @@ class Resolver:
         excluded: Iterable[str] = (),
         cut: Mapping[str, Sequence[str]] = {},
     ) -> Pins:
-        """Resolve `groups` together. Nothing gets `excluded`; each package in `cut` loses those dependencies."""
+        """Resolve `groups` together, without `excluded`. Each package in `cut` loses those dependencies."""
         excludes = [json.dumps(name) for name in excluded]
         excludes += [
             f"{{ package = {{ name = {json.dumps(name)} }}, dependencies = {json.dumps(list(dropped))} }}"
@@ -75,20 +75,20 @@ class Resolver:
             for name, version, via in _PIN.findall(output)
         }
 
-    def hashes(self, versions: Mapping[str, str]) -> dict[str, frozenset[str]]:
-        """Hashes of the wheels that install in the image, or of the sdist where there is none."""
-        files = {"all.in": _text(exact(versions)), "uv.toml": ""}
+    def hashed(self, pins: Pins) -> Pins:
+        """`pins` with the hashes of the wheels that install in the image, or of the sdist if none does."""
+        files = {"all.in": _text(exact(versions(pins))), "uv.toml": ""}
+        listing = tomllib.loads(self._compile(files, ["all.in", "--no-deps"], "pylock.toml"))
         found = {}
-        for package in tomllib.loads(self._compile(files, ["all.in", "--no-deps"], "pylock.toml"))[
-            "packages"
-        ]:
-            digests = [file["hashes"].get("sha256") for file in package.get("wheels") or [package["sdist"]]]
+        for package in listing["packages"]:
+            name, wheels = package["name"], package.get("wheels")
+            digests = frozenset(file.get("hashes", {}).get("sha256") for file in wheels or [package["sdist"]])
             if not all(digests):
                 raise UserError(
-                    f"The package index gives no sha256 for {package['name']} {package['version']}.",
-                    "Point PIP_INDEX_URL at an index that publishes hashes.",
+                    f"The package index gives no sha256 for {name} {package['version']}.",
+                    "Point PYPI_INDEX at an index that publishes hashes.",
                 )
-            found[package["name"]] = frozenset(digests)
+            found[name] = replace(pins[name], hashes=digests, sdist_only=not wheels)
         return found
 
     def _compile(self, files: Mapping[str, str], arguments: Sequence[str], output: str) -> str:
