@@ -230,6 +230,8 @@ def install_family(image, *builds):
         (("+cpu", "+cpu"), ("+cpu", "+cpu"), False),
         (("", "+cu130"), ("", ""), False),
         (("", "+cu130"), ("+cu130", "+cu130"), False),
+        (("", "+cu130"), ("", "+cu132"), False),
+        (("+cu130", "+cu130"), ("+cu132", "+cu132"), True),
         (("+cpu", "+cpu"), ("", ""), True),
         (("+cpu", "+cpu"), ("", "+cu130"), True),
         (("+cu129", "+cu129"), ("+cu130", "+cu130"), True),

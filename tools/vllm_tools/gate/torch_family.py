@@ -22,8 +22,10 @@ def check(environment: Environment) -> Finding:
         else str(dist)
         for dist in members
     ]
-    named = {kind for dist in members for label in (dist.local, inner[dist]) if (kind := _kind(label))}
-    if len(named) > 1:
+    # PyPI's own wheels of one release are built with different minor versions of CUDA, and work together.
+    kinds = (_kind(label) for dist in members for label in (dist.local, inner[dist]))
+    named = {re.sub(r"^(cu\d+)\d$", r"\1", kind) for kind in kinds if kind}
+    if len(named) > 1 or len({_kind(dist.local) for dist in members} - {""}) > 1:
         return Finding("torch-family", "fault", "the torch family mixes builds", details, FIX)
     if len(builds) > 1 and len({bool(dist.local) for dist in members}) > 1:
         # Other people's images often take an unlabelled torchcodec from PyPI, and may well work.
