@@ -17,7 +17,14 @@ def main() -> None:
     venv.create(VENV, symlinks=True)
     with tempfile.TemporaryDirectory() as scratch:
         pip = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "--disable-pip-version-check"]
-        options = ["--root-user-action=ignore", "--retries=2", "--no-deps", "--require-hashes", "--target", scratch]
+        options = [
+            "--root-user-action=ignore",
+            "--retries=2",
+            "--no-deps",
+            "--require-hashes",
+            "--target",
+            scratch,
+        ]
         environment = os.environ | {"PYTHONPATH": index.pip_wheel()}
         if subprocess.run([*pip, *options, "-r", sys.argv[1]], env=environment).returncode:
             raise errors.ToolError("pip could not install uv", "see pip's message above")

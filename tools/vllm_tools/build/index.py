@@ -1,4 +1,4 @@
-"""Downloads the few files that uv cannot be asked for: an sdist to unpack, and wheels that are opened, not installed."""
+"""Downloads the few files that uv is not asked for: vLLM's sdist, and wheels that have no hash or no index."""
 
 import base64
 import hashlib
@@ -64,7 +64,6 @@ def list_files(index_url: str, project: str) -> dict[str, str]:
     if OFFLINE_WHEELS.is_dir():
         return {path.name: path.as_uri() for path in OFFLINE_WHEELS.iterdir()}
 
-
     page = io.BytesIO()
     final_url = _get(f"{index_url.rstrip('/')}/{project}/", page)
     return links(final_url, page.getvalue().decode())
@@ -74,7 +73,9 @@ def find_file(index_url: str, project: str, filename: str) -> str:
     files = list_files(index_url, project)
     if filename not in files:
         place = "the offline folder" if OFFLINE_WHEELS.is_dir() else index_url
-        raise ToolError(f"{place} does not have {filename}", "add that file there, or use a source that has it")
+        raise ToolError(
+            f"{place} does not have {filename}", "add that file there, or use a source that has it"
+        )
     return files[filename]
 
 
@@ -95,8 +96,12 @@ def download(url: str, folder: Path, expected: str | None) -> Path:
 
 
 def _get(url: str, into: BinaryIO, attempts: int = ATTEMPTS) -> str:
-    request = urllib.request.Request(url, headers={"Accept": "text/html, */*;q=0.1", "User-Agent": "vllm-images"})
-    if (path := os.environ.get("NETRC")) and (login := netrc.netrc(path).authenticators(urlsplit(url).hostname or "")):
+    request = urllib.request.Request(
+        url, headers={"Accept": "text/html, */*;q=0.1", "User-Agent": "vllm-images"}
+    )
+    if (path := os.environ.get("NETRC")) and (
+        login := netrc.netrc(path).authenticators(urlsplit(url).hostname or "")
+    ):
         token = base64.b64encode(f"{login[0]}:{login[2]}".encode()).decode()
         request.add_unredirected_header("Authorization", f"Basic {token}")
     try:

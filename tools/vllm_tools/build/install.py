@@ -39,7 +39,9 @@ def write_lock(name: str, lines: list[str]) -> None:
 
 
 def _line(pin: dict[str, Any]) -> str:
-    return " ".join([f"{pin['name']}=={pin['version']}", *(f"--hash=sha256:{digest}" for digest in pin["hashes"])])
+    return " ".join(
+        [f"{pin['name']}=={pin['version']}", *(f"--hash=sha256:{digest}" for digest in pin["hashes"])]
+    )
 
 
 def _source_options(pin: dict[str, Any], scratch: Path) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -24,12 +25,13 @@ def public_url(argument: str, url: str) -> str:
 
 
 def configure() -> None:
+    # uv leaves lock files in its temporary folder, and none of them belongs in a layer.
+    scratch = os.environ["TMPDIR"] = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, scratch)
     if (SECRETS / "ca").is_file():
-        handle, bundle = tempfile.mkstemp(suffix=".pem")
-        atexit.register(os.unlink, bundle)
-        with os.fdopen(handle, "wb") as file:
-            file.write(SYSTEM_CA.read_bytes() + b"\n" + (SECRETS / "ca").read_bytes())
-        os.environ.update(SSL_CERT_FILE=bundle, PIP_CERT=bundle)
+        bundle = Path(scratch, "ca.pem")
+        bundle.write_bytes(SYSTEM_CA.read_bytes() + b"\n" + (SECRETS / "ca").read_bytes())
+        os.environ.update(SSL_CERT_FILE=str(bundle), PIP_CERT=str(bundle))
     if (SECRETS / "netrc").is_file():
         os.environ["NETRC"] = str(SECRETS / "netrc")
     if index := public_url("PYPI_INDEX", os.environ.get("PYPI_INDEX", "")):

@@ -1,0 +1,99 @@
+"""Puts the vLLM wheel to install into /out.
+
+It is the downloaded wheel itself, unless kernels were compiled or the source was changed. Then it is a new one:
+a compiled wheel takes its metadata and its Rust binary from PyPI's wheel of the release, and nothing else.
+"""
+
+import json
+import re
+import shutil
+import zipfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from vllm_tools import errors
+from vllm_tools.wheel import OUT, read_slice, tree
+from vllm_tools.wheel.archive import requires_dist, write_wheel
+from vllm_tools.wheel.requirements import link_to_torch, source_requirements
+
+DOWNLOAD = Path("/download")
+KERNELS = Path("/kernels")
+SOURCE = Path("/source")
+COMPILED_TAG = "cp311-abi3-linux_x86_64"
+
+
+def new_metadata(metadata: bytes, version: str, requirements: list[Requirement]) -> bytes:
+    head, _, description = metadata.decode().partition("\n\n")
+    extras = [each for each in requires_dist(metadata) if "extra ==" in str(each.marker)]
+    lines = [line for line in head.splitlines() if not line.startswith("Requires-Dist:")]
+    lines = [f"Version: {version}" if line.startswith("Version:") else line for line in lines]
+    lines += [f"Requires-Dist: {each}" for each in (*requirements, *extras)]
+    return ("\n".join(lines) + f"\n\n{description}").encode()
+
+
+def _version_module(version: str) -> bytes:
+    """vLLM picks its platform by the `cpu` in this version."""
+    parsed = Version(version)
+    return (
+        f"__version__ = version = {version!r}\n"
+        f"__version_tuple__ = version_tuple = {(*parsed.release, parsed.local)!r}\n"
+        "__commit_id__ = commit_id = None\n"
+    ).encode()
+
+
+def main() -> None:
+    plan = read_slice()
+    download = next(DOWNLOAD.glob("*.whl"))
+    changes = json.loads((SOURCE / "changes.json").read_text())
+    source = SOURCE / "tree"
+    OUT.mkdir()
+    if plan["kernels"] == "prebuilt" and changes is None:
+        shutil.copy(download, OUT)
+        return
+
+    archive = zipfile.ZipFile(download)
+    members: dict[str, Callable[[], bytes]] = {
+        name: partial(archive.read, name) for name in archive.namelist() if not name.endswith("/")
+    }
+    filename = download.name
+    version = filename.split("-")[1]
+    dist_info = next(name for name in members if re.fullmatch(r"[^/]+\.dist-info/WHEEL", name)).partition(
+        "/"
+    )[0]
+    requirements = source_requirements(source, plan["device"])
+    if plan["device"] == "cpu":
+        requirements = link_to_torch(requirements, plan["runtime"]["torch"])
+
+    if plan["kernels"] == "compiled":
+        version += "+cpu"
+        filename = f"vllm-{version}-{COMPILED_TAG}.whl"
+        old, dist_info = dist_info, f"vllm-{version}.dist-info"
+        kept = (f"{old}/", "vllm/vllm-rs", "vllm/_rust_")
+        members = {
+            name.replace(old, dist_info): read for name, read in members.items() if name.startswith(kept)
+        }
+        members |= {name: (source / name).read_bytes for name in tree.files_under(source, ["vllm"])}
+        members |= {
+            str(path.relative_to(KERNELS)): path.read_bytes for path in KERNELS.rglob("*") if path.is_file()
+        }
+        members["vllm/_version.py"] = partial(_version_module, version)
+        members[f"{dist_info}/WHEEL"] = (
+            f"Wheel-Version: 1.0\nGenerator: vllm-images\nRoot-Is-Purelib: false\nTag: {COMPILED_TAG}\n".encode
+        )
+    else:
+        for name in changes:
+            members.pop(name, None)
+            if (source / name).is_file():
+                members[name] = (source / name).read_bytes
+
+    metadata = new_metadata(members[f"{dist_info}/METADATA"](), version, requirements)
+    members[f"{dist_info}/METADATA"] = lambda: metadata
+    write_wheel(OUT / filename, dist_info, members)
+
+
+if __name__ == "__main__":
+    errors.run(main)

@@ -1,0 +1,38 @@
+"""Installs /wheel and sorts its files into /out/binaries and /out/python, so a Python change leaves the first alone."""
+
+import os
+from pathlib import Path
+
+from vllm_tools import errors
+from vllm_tools.build import LOCK_DIR, index, network
+from vllm_tools.build.install import precompiled, uv_install, write_lock
+from vllm_tools.build.record import SITE, Record
+from vllm_tools.wheel import OUT
+
+HEADERS = {".cu", ".cuh", ".h", ".hpp", ".inl"}
+
+
+def _is_binary(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix in HEADERS or file.read(4) == b"\x7fELF"
+
+
+def main() -> None:
+    network.configure()
+    wheel = next(Path("/wheel").glob("*.whl"))
+    with precompiled():
+        uv_install("--no-index", wheel)
+    pin = f"vllm=={wheel.name.split('-')[1]} --hash=sha256:{index.sha256(wheel)}"
+    write_lock(
+        "vllm",
+        [f"# {wheel.name}, hashed during the build: only PyPI's own wheels are known beforehand.", pin],
+    )
+
+    recorded = Record(next(SITE.glob("vllm-*.dist-info"))).paths()
+    (OUT / "binaries").mkdir(parents=True)
+    for path in sorted({*recorded, *SITE.rglob("*.pyc"), LOCK_DIR / "vllm.txt"}):
+        os.renames(path, OUT / ("binaries" if _is_binary(path) else "python") / path.relative_to("/"))
+
+
+if __name__ == "__main__":
+    errors.run(main)

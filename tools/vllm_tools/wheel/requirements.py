@@ -1,0 +1,76 @@
+"""What a vLLM source tree requires, in a form that a published wheel may carry."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.version import Version
+
+from vllm_tools.build.index import file_name
+from vllm_tools.errors import ToolError
+from vllm_tools.plan.pins import image_environment
+
+# vLLM lists these for its own images, and leaves them out of its wheel: they are not on PyPI.
+NOT_IN_METADATA = {"flashinfer-cubin", "flashinfer-jit-cache"}
+
+
+def _read(path: Path) -> Iterator[Requirement]:
+    content = path.read_bytes()
+    text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    for number, raw in enumerate(text.splitlines(), 1):
+        line = re.sub(r"(^|\s)#.*", "", raw).strip()
+        if line.startswith("-r "):
+            yield from _read(path.parent / line[3:].strip())
+        elif line and not line.startswith("--"):
+            try:
+                yield Requirement(line)
+            except InvalidRequirement as error:
+                raise ToolError(f"{path.name}, line {number}, is not a requirement", "correct it") from error
+
+
+def without_url(requirement: Requirement) -> Requirement:
+    """uv refuses a wheel from an index if its metadata holds a URL. Only triton-cpu's has a version to stand for it."""
+    if not requirement.url:
+        return requirement
+    name = file_name(requirement.url)
+    if requirement.name != "triton" or not name.endswith(".whl"):
+        raise ToolError(
+            f"vLLM would depend on {requirement.name} by URL, which makes its wheel uninstallable with uv",
+            f"require {requirement.name} by version, and put its wheel in the wheelhouse",
+        )
+    requirement.specifier = SpecifierSet(f"~={parse_wheel_filename(name)[1].base_version}")
+    requirement.url = None
+    return requirement
+
+
+def source_requirements(tree: Path, device: str) -> list[Requirement]:
+    found = _read(tree / "requirements" / f"{device}.txt")
+    return [without_url(each) for each in found if canonicalize_name(each.name) not in NOT_IN_METADATA]
+
+
+def link_to_torch(requirements: list[Requirement], version: str) -> list[Requirement]:
+    """Compiled kernels work only with the torch that they were linked with."""
+    return [Requirement(f"torch=={version}"), *(each for each in requirements if each.name != "torch")]
+
+
+def check_lock_meets(requirements: list[Requirement], plan: Mapping[str, Any]) -> None:
+    unmet = []
+    environment = image_environment(plan["arch"])
+    for requirement in requirements:
+        name = canonicalize_name(requirement.name)
+        if name in plan["left_out"] or (requirement.marker and not requirement.marker.evaluate(environment)):
+            continue
+        # Which build of a version is installed is the sources' business: torch==X+cpu is met by PyPI's X.
+        wanted = SpecifierSet(re.sub(r"\+\w+", "", str(requirement.specifier)))
+        locked = plan["runtime"].get(name)
+        if locked is None or not wanted.contains(Version(locked), prereleases=True):
+            unmet.append(f"{name}{wanted} (locked: {locked or 'none'})")
+    if unmet:
+        raise ToolError(
+            f"the lock of {plan['release']} does not meet this source's requirements: {', '.join(unmet)}",
+            f"run: vllm-images lock {plan['release']} --source DIR (a checkout with your changes)",
+        )

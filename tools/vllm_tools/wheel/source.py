@@ -1,0 +1,58 @@
+"""Writes /out/tree (the source to use), /out/native (all that the compiler sees) and /out/changes.json."""
+
+import json
+from pathlib import Path
+
+from vllm_tools import errors
+from vllm_tools.wheel import OUT, read_slice, tree
+from vllm_tools.wheel.requirements import check_lock_meets, source_requirements
+
+RELEASE = Path("/release")
+SOURCE = Path("/source")
+PATCHES = Path("/patches")
+
+
+def _refuse_native_changes(changed: list[str], device: str) -> None:
+    names = ", ".join(changed[:5]) + (f" and {len(changed) - 5} more" if len(changed) > 5 else "")
+    raise errors.ToolError(
+        f"the prebuilt kernels cannot take your changes to {names}",
+        "set KERNELS=compiled"
+        if device == "cpu"
+        else "this image compiles no CUDA: build a wheel where a CUDA toolkit is (`uv build --wheel` in your "
+        "checkout), put it in a folder, and pass --wheelhouse DIR",
+    )
+
+
+def main() -> None:
+    plan = read_slice()
+    work = OUT / "tree"
+    own_source = any(SOURCE.iterdir())
+    patches = sorted(path for path in PATCHES.iterdir() if path.is_file() and not path.name.startswith("."))
+    if own_source:
+        tree.check_is_vllm(SOURCE)
+    tree.copy_source(SOURCE if own_source else RELEASE, work)
+    for patch in patches:
+        tree.apply_patch(patch, work)
+    tree.copy_source(work, OUT / "native", tree.NATIVE)
+
+    changes = None
+    if own_source or patches:
+        check_lock_meets(source_requirements(work, plan["device"]), plan)
+        native = [
+            name
+            for name in tree.changed_files(RELEASE, work, tree.NATIVE)
+            if tree.affects_kernels(name, plan["device"])
+        ]
+        if native and plan["kernels"] == "prebuilt" and plan["origin"] != "wheelhouse":
+            _refuse_native_changes(native, plan["device"])
+        if tree.changed_files(RELEASE, work, ["rust"]) and plan["origin"] != "wheelhouse":
+            print("note: rust/ differs from the release, but vllm-rs is not compiled: it is the release's")
+        names = {*tree.files_under(RELEASE, ["vllm"]), *tree.files_under(work, ["vllm"])} - {
+            "vllm/_version.py"
+        }
+        changes = sorted(name for name in names if not tree.same_text(RELEASE / name, work / name))
+    (OUT / "changes.json").write_text(json.dumps(changes))
+
+
+if __name__ == "__main__":
+    errors.run(main)
