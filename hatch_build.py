@@ -15,7 +15,9 @@ class ContextHook(BuildHookInterface):  # type: ignore[type-arg]
         if version == "editable":
             return
         for name in ("docker", "requirements", "tools"):
-            shutil.copytree(Path(self.root, name), self.copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+            shutil.copytree(
+                Path(self.root, name), self.copy / name, ignore=shutil.ignore_patterns("__pycache__")
+            )
         shutil.copy(Path(self.root, ".dockerignore"), self.copy)
         build_data["force_include"][str(self.copy)] = "vllm_images/context"
 

@@ -1,0 +1,166 @@
+"""`vllm-images build`: picks arguments, calls `docker buildx`, and explains the outcome."""
+
+import os
+import platform
+import shlex
+import shutil
+import time
+from dataclasses import replace
+
+from vllm_images import offline, paths, ui
+from vllm_images.base import local_base
+from vllm_images.build import buildx
+from vllm_images.build.failures import explain_failure
+from vllm_images.build.progress import follow
+from vllm_images.build.recipe import Recipe, make_recipe
+from vllm_images.build.request import WHEEL_TARGET, Request
+from vllm_images.build.summary import limits
+from vllm_images.engine import Engine, connect
+from vllm_images.errors import UserError
+from vllm_images.network import host_network
+from vllm_tools.plan.choices import MACHINES
+
+GB = 10**9
+DISK_FLOOR = 2 * GB
+DISK_FOR_A_FIRST_BUILD = 15 * GB
+
+
+def check_disk(engine: Engine) -> None:
+    """How much a build needs depends on what is cached, so only a nearly full disk is refused."""
+    try:
+        folder = engine.info["DockerRootDir"]
+        free = shutil.disk_usage(folder).free
+    except OSError:
+        return  # The engine is on another machine, or in a virtual one.
+    if free < DISK_FLOOR:
+        raise UserError(
+            f"Only {free / GB:.1f} GB are free in {folder}; a first build needs about {DISK_FOR_A_FIRST_BUILD // GB} GB.",
+            "Free some space (`docker system df` shows what Docker holds), or move the engine: "
+            "VLLM_IMAGES_STATE does that for the private one.",
+        )
+    if free < DISK_FOR_A_FIRST_BUILD:
+        ui.warn(
+            f"{free / GB:.0f} GB are free in {folder}. A first build needs about {DISK_FOR_A_FIRST_BUILD // GB} GB."
+        )
+
+
+def _refresh_stamp(renew: bool) -> dict[str, str]:
+    """The stamp is kept, or the next build would fall back to the layers from before the updates."""
+    stamp = paths.state_dir() / "refreshed"
+    if renew:
+        stamp.parent.mkdir(parents=True, exist_ok=True)
+        stamp.write_text(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
+    return {"REFRESH": stamp.read_text()} if stamp.is_file() else {}
+
+
+def _first_recipe(request: Request) -> Recipe:
+    request.check()
+    if request.offline:
+        request = offline.Folder(request.offline).complete(request)
+    return make_recipe(request, host_network(), platform.machine())
+
+
+def with_base(recipe: Recipe, engine: Engine, builder: buildx.Builder) -> Recipe:
+    request = recipe.request
+    base = None
+    if request.offline:
+        if not builder.in_engine:
+            raise UserError(
+                "That builder cannot see the offline folder's base image.", "Use --builder default."
+            )
+        folder = offline.Folder(request.offline)
+        base = folder.load_base(engine)
+        arguments = {"SOURCE_DATE_EPOCH": str(folder.manifest["created"])}
+    else:
+        native = recipe.choices.arch == MACHINES.get(platform.machine(), platform.machine())
+        if (
+            recipe.choices.sources == "pypi"
+            and builder.in_engine
+            and native
+            and "BASE_IMAGE" not in recipe.arguments
+        ):
+            base = local_base(recipe.network, request.refresh, engine)
+        arguments = _refresh_stamp(request.refresh)
+    contexts = {"base": base} if base else {}
+    return replace(recipe, arguments=recipe.arguments | arguments, contexts=recipe.contexts | contexts)
+
+
+def run_target(recipe: Recipe, target: str, engine: Engine, builder: buildx.Builder) -> None:
+    command = engine.command(*buildx.arguments(recipe, target, builder))
+    code, log = follow(
+        command, engine.env | {buildx.NETRC_VARIABLE: recipe.network.netrc}, recipe.request.verbose
+    )
+    if code:
+        raise explain_failure(log)
+
+
+def _outcome(recipe: Recipe, target: str, engine: Engine) -> str:
+    if target == WHEEL_TARGET:
+        return f"Wrote {max(recipe.request.output.glob('vllm-*.whl'), key=os.path.getctime)}"
+    tags = recipe.tags(target)
+    image = engine.inspect_image(tags[0])
+    size = f", {image['Size'] / GB:.2f} GB," if image else ""
+    return f"{'Pushed' if recipe.request.push else 'Built'} {' and '.join(tags)}{size}"
+
+
+def build(request: Request) -> list[str]:
+    """Build each target, and return the first tag of each image."""
+    recipe = _first_recipe(request)
+    request = recipe.request
+    engine = connect()
+    builder = buildx.inspect_builder(engine, request.builder)
+    buildx.check_builder(recipe, builder)
+    check_disk(engine)
+    if request.offline:
+        offline.Folder(request.offline).verify()
+
+    def prepare(compile_kernels: bool) -> Recipe:
+        settled = replace(request, sources=recipe.choices.sources)
+        made = make_recipe(settled, recipe.network, engine.info["Architecture"], compile_kernels)
+        return with_base(made, engine, builder)
+
+    recipe = prepare(compile_kernels=False)
+    for target in request.targets:
+        started = time.monotonic()
+        ui.say(
+            f"Building {target}: vLLM {recipe.arguments['RELEASE']}, {request.device}, {recipe.choices.sources} sources"
+        )
+        try:
+            run_target(recipe, target, engine, builder)
+        except UserError as error:
+            # Only the build has the release's source to compare with, and it finds out within seconds.
+            if error.fix != "set KERNELS=compiled":
+                raise
+            ui.say("Your changes touch vLLM's C++, so its kernels are compiled.")
+            recipe = prepare(compile_kernels=True)
+            run_target(recipe, target, engine, builder)
+        ui.say(f"{_outcome(recipe, target, engine)} in {time.monotonic() - started:.0f} s.")
+    for limit in limits(recipe):
+        ui.say(f"  {limit}")
+    return [recipe.tags(target)[0] for target in request.targets if target != WHEEL_TARGET]
+
+
+def print_commands(request: Request) -> None:
+    """Needs no engine, so the base is BASE_IMAGE unless an offline folder names one."""
+    recipe = _first_recipe(request)
+    recipe.arguments.update(_refresh_stamp(request.refresh))
+    if request.offline:
+        recipe.contexts["base"] = f"docker-image://{offline.Folder(request.offline).manifest['base']}"
+        ui.say(f"First run: docker load --input {shlex.quote(str(request.offline / offline.BASE))}")
+    elif recipe.network.netrc:
+        ui.say(f"First put the text of your netrc file into ${buildx.NETRC_VARIABLE}.")
+    for target in request.targets:
+        print(shlex.join(["docker", *buildx.arguments(recipe, target, buildx.Builder())]))
+
+
+def build_if_missing(request: Request, engine: Engine) -> str:
+    """An image that is there is served as it is, with whatever extras it has, unless the request contradicts it."""
+    tag = f"vllm-openai:{request.device}"
+    if image := engine.inspect_image(tag):
+        labels = image["Config"].get("Labels") or {}
+        same_release = request.release in (None, labels.get("org.opencontainers.image.version"))
+        if same_release and (
+            request.device == "cuda" or request.sources in ("auto", labels.get("vllm-images.sources"))
+        ):
+            return tag
+    return build(request)[0]

@@ -1,0 +1,187 @@
+"""`vllm-images fetch`: gathers all that a build downloads into one folder. A second run keeps what is whole."""
+
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import httpx
+
+from vllm_images import offline, ui
+from vllm_images.build import buildx, run_target, with_base
+from vllm_images.build.recipe import ARCH_NAMES, Recipe, make_recipe
+from vllm_images.build.request import Request, dockerfile_default
+from vllm_images.engine import Engine, connect
+from vllm_images.errors import UserError
+from vllm_images.network import explain, host_network
+from vllm_images.paths import CONTEXT
+from vllm_tools.build.index import file_name, links, sha256
+from vllm_tools.plan.pins import Pin, read_lock
+from vllm_tools.plan.slices import later_slice, runtime_slices
+from vllm_tools.plan.wheelhouse import fit
+
+MARKER = ".vllm-images-fetch"
+
+
+@dataclass(frozen=True)
+class Downloader:
+    client: httpx.Client
+    index: str
+    folder: Path
+    arch: str
+
+    def candidates(self, pin: Pin) -> list[str]:
+        """URLs of the pin's files that the image can use, best first."""
+        if pin.origin == "url":
+            return [pin.url]
+        page = self.client.get(f"{pin.url or self.index}/{pin.name}/", headers={"Accept": "text/html"})
+        files = links(str(page.raise_for_status().url), page.text)
+        own = [
+            name for name in files if f"-{pin.version}-" in name or name.endswith(f"-{pin.version}.tar.gz")
+        ]
+        wheels = sorted((rank, name) for name in own if (rank := fit(name, self.arch)) is not None)
+        return [
+            files[name]
+            for name in [name for _, name in wheels] or own
+            if fit(name, self.arch) is not None or name.endswith(".gz")
+        ]
+
+    def download(self, url: str, hashes: tuple[str, ...]) -> bool:
+        target = self.folder / file_name(url)
+        part = target.with_name(f"{target.name}.part")
+        have = part.stat().st_size if part.exists() else 0
+        with self.client.stream(
+            "GET", url, headers={"Range": f"bytes={have}-", "Accept-Encoding": "identity"}
+        ) as response:
+            if response.status_code != httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+                resumed = response.raise_for_status().status_code == httpx.codes.PARTIAL_CONTENT
+                with part.open("ab" if resumed else "wb") as file:
+                    file.writelines(response.iter_bytes())
+        if hashes and sha256(part) not in hashes:
+            part.unlink()
+            return bool(have) and self.download(url, hashes)
+        part.replace(target)
+        return True
+
+    def get(self, pin: Pin, filename: str | None = None) -> None:
+        try:
+            if filename:
+                page = self.client.get(
+                    f"{self.index}/{pin.name}/", headers={"Accept": "text/html"}
+                ).raise_for_status()
+                urls = [url for name, url in links(str(page.url), page.text).items() if name == filename]
+            else:
+                urls = self.candidates(pin)
+            if not any(self.download(url, pin.hashes) for url in urls):
+                raise UserError(
+                    f"{pin.url or self.index} has no file of {pin.name} {pin.version} with a hash that the lock names.",
+                    "The file is missing or damaged there. Repair it, or use another mirror.",
+                )
+        except httpx.HTTPError as error:
+            raise explain(str(error.request.url), error) from error
+
+
+def _wanted(recipe: Recipe) -> list[tuple[Pin, str | None]]:
+    """Each pin, with its file's name where the lock has one."""
+    choices, targets = recipe.choices, recipe.request.targets
+    pins = [pin for part in runtime_slices(choices, recipe.hosts).values() for pin in part]
+    pins += read_lock(CONTEXT / "requirements/uv.txt", choices.arch).values()
+    for lock, users in (("test.txt", {"vllm-test", "vllm-dev"}), ("dev.txt", {"vllm-dev"})):
+        if users & set(targets):
+            pins += [pin for pin in later_slice(choices, choices.lock_folder / lock) if pin.name != "triton"]
+    release = choices.release
+    named = [release["sdist"]]
+    if "vllm" in choices.wheelhouse:
+        pass
+    elif choices.device == "cpu" and choices.kernels == "prebuilt":
+        index = f"{recipe.hosts['VLLM_INDEX']}/{release['release']}/cpu"
+        pins.append(Pin("vllm", f"{release['release']}+cpu", (), "index", index))
+    else:
+        named.append(release["wheels"][choices.arch])
+    wanted: list[tuple[Pin, str | None]] = [
+        (pin, None) for pin in dict.fromkeys(pins) if pin.origin != "wheelhouse"
+    ]
+    return wanted + [(Pin("vllm", release["release"], (file["sha256"],)), file["filename"]) for file in named]
+
+
+def _fetch_wheels(recipe: Recipe, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    present = {sha256(path): path for path in folder.iterdir() if path.suffix != ".part"}
+    wanted = _wanted(recipe)
+    locked = {digest for pin, _ in wanted for digest in pin.hashes}
+    # What is left of an earlier lock must not stand beside the new files. A file with no known hash is fetched anew.
+    for digest in present.keys() - locked:
+        present[digest].unlink()
+    missing = [(pin, name) for pin, name in wanted if not present.keys() & set(pin.hashes)]
+    with (
+        ui.step(f"Downloading {len(missing)} of {len(wanted)} Python files"),
+        recipe.network.client() as client,
+    ):
+        downloader = Downloader(client, recipe.network.index_url, folder, recipe.choices.arch)
+        pool = ThreadPoolExecutor(4)
+        try:
+            list(pool.map(lambda item: downloader.get(*item), missing))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _fetch_system(recipe: Recipe, engine: Engine, folder: Path) -> str:
+    """Save the base and the Debian packages that go on it, and return the base's name."""
+    builder = buildx.inspect_builder(engine, None)
+    recipe = with_base(
+        replace(recipe, request=replace(recipe.request, output=folder / "debian")), engine, builder
+    )
+    base = recipe.contexts.get("base", "").removeprefix("docker-image://")
+    if not base:
+        base = recipe.arguments.get("BASE_IMAGE") or dockerfile_default(recipe.request.device, "BASE_IMAGE")
+        if recipe.request.refresh or not engine.inspect_image(base):
+            engine.run("pull", base)
+        # Named by content, so that another engine does not mistake its own image of that name for this one.
+        identity = engine.run("image", "inspect", "--format={{.Id}}", base).stdout.strip()
+        engine.run("tag", base, base := f"vllm-images-base:{identity.partition(':')[2][:12]}")
+        recipe.contexts["base"] = f"docker-image://{base}"
+    with ui.step("Saving the base and Debian's packages"):
+        engine.run("save", "--output", str(folder / offline.BASE), base)
+        shutil.rmtree(folder / "debian", ignore_errors=True)
+        run_target(recipe, "debian-packages", engine, builder)
+    return base
+
+
+def fetch(request: Request, folder: Path) -> None:
+    request.check()
+    if (
+        folder.exists()
+        and any(folder.iterdir())
+        and not any((folder / name).exists() for name in (MARKER, offline.MANIFEST))
+    ):
+        raise UserError(f"{folder} holds other files.", "Name a new or empty folder.")
+    engine = connect()
+    recipe = make_recipe(request, host_network(), engine.info["Architecture"])
+    choices = recipe.choices
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / MARKER).touch()
+
+    # Debian moves on. While the saved system is whole it is kept, so that the folder gives the same image.
+    earlier = offline.Folder(folder)
+    platform = f"linux/{ARCH_NAMES[choices.arch]}"
+    keep_system = (
+        (folder / offline.MANIFEST).exists()
+        and not request.refresh
+        and earlier.manifest["platform"] == platform
+        and not any(name.startswith((offline.BASE, "debian/")) for name in earlier.damaged())
+    )
+    _fetch_wheels(recipe, folder / "wheels")
+    if keep_system:
+        system = {key: earlier.manifest[key] for key in ("base", "created")}
+    else:
+        system = {"base": _fetch_system(recipe, engine, folder), "created": int(time.time())}
+    shutil.rmtree(folder / "locks", ignore_errors=True)
+    shutil.copytree(choices.lock_folder.parent, folder / "locks" / choices.release["release"])
+    facts = {key: choices.facts()[key] for key in ("device", "release", "sources", "extras")}
+    targets = {*request.targets, "vllm-openai", *(["vllm-test"] if "vllm-dev" in request.targets else [])}
+    offline.Folder(folder).seal(facts | system | {"platform": platform, "targets": sorted(targets)})
+    size = sum(path.stat().st_size for path in folder.rglob("*"))
+    ui.say(
+        f"{folder} is complete, {size / 1e9:.1f} GB. Build from it with: --device {request.device} --offline DIR"
+    )

@@ -1,0 +1,93 @@
+"""The folder that `vllm-images fetch` writes and `build --offline` reads."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vllm_images import ui
+from vllm_images.engine import Engine
+from vllm_images.errors import UserError
+from vllm_tools.build.index import sha256
+
+if TYPE_CHECKING:
+    from vllm_images.build.request import Request
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+BASE = "base.tar"
+PARTS = (BASE, "debian", "locks", "wheels")
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        try:
+            manifest: dict[str, Any] = json.loads((self.path / MANIFEST).read_bytes())
+            version = manifest["format"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise UserError(
+                f"{self.path} is not a complete offline folder: its {MANIFEST} is missing or damaged.",
+                f"Run `vllm-images fetch {self.path}` until it finishes; it keeps what it already has.",
+            ) from error
+        if version != FORMAT:
+            raise UserError(
+                f"{self.path} has format {version}, which this version cannot read.", "Update vllm-images."
+            )
+        return manifest
+
+    def seal(self, facts: dict[str, Any]) -> None:
+        """Written last: a folder with a manifest is complete."""
+        files = sorted(path for part in PARTS for path in (self.path / part, *(self.path / part).rglob("*")))
+        hashes = {path.relative_to(self.path).as_posix(): sha256(path) for path in files if path.is_file()}
+        draft = self.path / f"{MANIFEST}.part"
+        draft.write_text(json.dumps({"format": FORMAT, **facts, "files": hashes}, indent=1) + "\n")
+        draft.replace(self.path / MANIFEST)
+
+    def damaged(self) -> list[str]:
+        def is_damaged(name: str) -> bool:
+            return not (self.path / name).is_file() or sha256(self.path / name) != files[name]
+
+        files = self.manifest["files"]
+        with ThreadPoolExecutor() as pool:
+            return [name for name, bad in zip(files, pool.map(is_damaged, files), strict=True) if bad]
+
+    def verify(self) -> None:
+        with ui.step(f"Checking {self.path}"):
+            damaged = self.damaged()
+        if damaged:
+            raise UserError(
+                f"These files in {self.path} are damaged or missing: {', '.join(damaged[:20])}",
+                "Copy them again, or run `vllm-images fetch` on the folder, which replaces only those.",
+            )
+
+    def complete(self, request: "Request") -> "Request":
+        """Fill in the release and the sources, and refuse what the folder was not fetched for."""
+        held = self.manifest
+        asked = {"device": request.device, "release": request.release}
+        if request.device == "cpu" and request.sources != "auto":
+            asked["sources"] = request.sources
+        lacking = [f"{key} {value}" for key, value in asked.items() if value and value != held[key]]
+        lacking += [
+            f"target {name}" for name in request.targets if name not in (*held["targets"], "vllm-wheel")
+        ]
+        lacking += [f"extra {name}" for name in request.extras if name not in held["extras"]]
+        if request.flashinfer_kernels:
+            lacking.append("FlashInfer's kernels")
+        if lacking:
+            raise UserError(
+                f"{self.path} holds vLLM {held['release']} for {held['device']} from {held['sources']} sources, "
+                f"and was not fetched for {', '.join(lacking)}.",
+                "Give `fetch` and `build` the same options. Other wheels can go in --wheelhouse.",
+            )
+        return replace(request, release=held["release"], sources=held["sources"], platform=held["platform"])
+
+    def load_base(self, engine: Engine) -> str:
+        if not engine.inspect_image(self.manifest["base"]):
+            engine.run("load", "--input", str(self.path / BASE))
+        return f"docker-image://{self.manifest['base']}"
