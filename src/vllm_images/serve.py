@@ -91,6 +91,9 @@ def _attend(plan: Plan, name: str, received: list[int]) -> None:
         finally:
             if attached.poll() is None:
                 plan.engine.run("stop", "-t", "20", name, check=False)
+                plan.engine.run("kill", name, check=False)  # A second Ctrl-C ends the waiting above.
+                with suppress(subprocess.TimeoutExpired):
+                    attached.wait(20)  # It ends when the engine has removed the container.
                 attached.kill()
             relay.join()
     if not received and (attached.returncode or not ready):
