@@ -12,7 +12,7 @@ _LATER_RELEASES_TRIED = 3
 
 
 def cpu_torch(tree: Tree, release: str, index: Index, previous: Pins) -> Pins:
-    """Hashes that the tree lacks come from our earlier lock, or a later release that pins the same version."""
+    """Hashes that the tree lacks come from our earlier lock, or a later release with the same version."""
     family = tree.cpu_torch()
     if absent := [name for name in TORCH_FAMILY if name not in family]:
         raise UserError(

@@ -62,6 +62,8 @@ class Index:
                 self._files = _files(response.raise_for_status())
         except httpx.HTTPError as error:
             raise explain(self._url, error) from error
+        except (ValueError, KeyError, TypeError):
+            self._files = []
         self._sdists: dict[Version, File] = {}
         for file in self._files:
             try:

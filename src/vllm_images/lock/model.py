@@ -8,7 +8,7 @@ ARCHES = ("x86_64", "aarch64")
 TORCH_FAMILY = ("torch", "torchaudio", "torchcodec", "torchvision")
 VLLM_EXTRAS = ("audio", "bench", "runai")
 
-# Each lock file, and the files that are installed before it. Bases come first.
+# Each lock file, and the files that are installed before it.
 GROUPS: dict[str, tuple[str, ...]] = {
     "runtime": (),
     "test": ("runtime",),

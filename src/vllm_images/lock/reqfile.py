@@ -86,7 +86,7 @@ def read(files: Mapping[str, bytes], name: str, parents: tuple[str, ...] = ()) -
             except InvalidRequirement:
                 raise UserError(
                     f"{name}, line {number}, is not a requirement that can be locked.",
-                    "Write it as NAME or NAME==VERSION. Paths and -e have no hash; use a wheelhouse for them.",
+                    "Write it as NAME or NAME==VERSION. For a path or -e, use --wheelhouse.",
                 ) from None
     return entries
 

@@ -82,12 +82,7 @@ class Resolver:
         found = {}
         for package in listing["packages"]:
             name, wheels = package["name"], package.get("wheels")
-            digests = frozenset(file.get("hashes", {}).get("sha256") for file in wheels or [package["sdist"]])
-            if not all(digests):
-                raise UserError(
-                    f"The package index gives no sha256 for {name} {package['version']}.",
-                    "Point PYPI_INDEX at an index that publishes hashes.",
-                )
+            digests = frozenset(file["hashes"]["sha256"] for file in wheels or [package["sdist"]])
             found[name] = replace(pins[name], hashes=digests, sdist_only=not wheels)
         return found
 
@@ -120,5 +115,5 @@ class Resolver:
             )
         return UserError(
             f"uv could not resolve the requirements for {self.arch}. It says:\n{said}",
-            "Check that the package index answers and serves the file named above, then run the command again.",
+            "Check that the package index answers and serves what is named above, then try again.",
         )

@@ -1,5 +1,6 @@
 """One resolution for each device and architecture, split into the files of each row."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from vllm_images import ui
@@ -28,7 +29,7 @@ class Solver:
 
     def solve(self) -> Solution:
         solution: Solution = {}
-        # Each resolution prefers what the ones before it chose, so that images share layers.
+        # Each resolution prefers what was chosen for x86_64 before it, so that images share layers.
         chosen: dict[str, str] = {}
         for device in ("cuda", "cpu"):
             for arch in ARCHES:
@@ -37,7 +38,8 @@ class Solver:
                     joint = self._joint(device, arch, groups, chosen)
                     for row in _rows(device, arch):
                         solution[row.name, arch] = self._split(row, arch, groups, joint)
-                chosen = chosen | versions(joint) if arch == ARCHES[0] else versions(joint) | chosen
+                if arch == ARCHES[0]:
+                    chosen |= versions(joint)
         return solution
 
     def _excluded(self, device: str, arch: str, groups: list[str]) -> list[str]:
@@ -76,20 +78,26 @@ class Solver:
         available = _with_earlier_hashes(
             joint | self.cpu_torch if row.cpu_torch else joint, self._kept(row, arch)
         )
-        files: dict[str, Pins] = {}
-        for group, bases in GROUPS.items():
-            needed = Resolver(self.network, arch, cache_first=True).resolve(
-                {name: groups[name] for name in (*bases, group)},
+
+        def with_bases(group: str) -> Pins:
+            names = [*GROUPS[group], group]
+            return Resolver(self.network, arch, cache_first=True).resolve(
+                {name: groups[name] for name in names},
                 constraints=exact(versions(joint)),
-                excluded=self._excluded(row.device, arch, [*bases, group]),
+                excluded=self._excluded(row.device, arch, names),
                 cut=_gpu_dependencies(joint) if row.cpu_torch else {},
             )
-            files[group] = {
+
+        with ThreadPoolExecutor() as pool:
+            needed = dict(zip(GROUPS, pool.map(with_bases, GROUPS), strict=True))
+        return {
+            group: {
                 name: replace(available[name], via=pin.via)
-                for name, pin in needed.items()
-                if not any(name in files[base] for base in bases)
+                for name, pin in needed[group].items()
+                if not any(name in needed[base] for base in bases)
             }
-        return files
+            for group, bases in GROUPS.items()
+        }
 
 
 def _rows(device: str, arch: str) -> list[Row]:

@@ -51,7 +51,7 @@ def previous(release: str) -> dict[tuple[str, str], Pins]:
     root = paths.locks_holding(release)
     if root is None:
         return {}
-    found = {}
+    found: dict[tuple[str, str], Pins] = {}
     for row in ROWS:
         wanted = [root / release / row.name / f"{group}.txt" for group in GROUPS]
         files = {str(file): file.read_bytes() for file in wanted if file.is_file()}

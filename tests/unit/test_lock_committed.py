@@ -1,0 +1,110 @@
+"""What the Dockerfiles rely on in the committed locks."""
+
+import json
+import re
+from functools import cache
+
+import pytest
+
+from vllm_images import paths
+from vllm_images.lock import inputs, reqfile
+from vllm_images.lock.model import GROUPS, ROWS, TORCH_FAMILY, versions
+
+ROOT = paths.CONTEXT / "requirements"
+RELEASES = sorted(file.parent.name for file in ROOT.glob("*/release.json"))
+LINE = re.compile(
+    r'[a-z0-9-]+==[\w.+!]+( ; platform_machine == "\w+")? \\'
+    r"|    --hash=sha256:[0-9a-f]{64}( \\)?|    # via [\w\[\], -]+|# [^/]*"
+)
+each_release = pytest.mark.parametrize("release", RELEASES)
+each_image = pytest.mark.parametrize(
+    ("release", "row", "arch"), [(v, row.name, arch) for v in RELEASES for row in ROWS for arch in row.arches]
+)
+
+
+@cache
+def entries(release, row, group):
+    return reqfile.read({"lock": (ROOT / release / row / f"{group}.txt").read_bytes()}, "lock")
+
+
+@cache
+def pins(release, row, arch, *groups):
+    return reqfile.pins([e for group in groups or GROUPS for e in entries(release, row, group)], arch)
+
+
+def record(release):
+    return json.loads((ROOT / release / "release.json").read_text())
+
+
+def gpu_stack(release, row):
+    found = versions(pins(release, row, "x86_64", "runtime"))
+    return {(n, v) for n, v in found.items() if n == "torch" or n.startswith(("cuda-", "nvidia-"))}
+
+
+@each_release
+def test_files_hold_only_hashed_pins_and_comments(release):
+    for row in ROWS:
+        for group in GROUPS:
+            lines = (ROOT / release / row.name / f"{group}.txt").read_text().splitlines()
+            assert [line for line in lines if not LINE.fullmatch(line)] == []
+            assert all(entry.hashes for entry in entries(release, row.name, group))
+
+
+@each_image
+def test_a_row_has_one_version_of_each_package_and_no_file_repeats_its_bases(release, row, arch):
+    for group, bases in GROUPS.items():
+        own = pins(release, row, arch, group)
+        assert own
+        assert len(own) == sum(entry.applies_to(arch) for entry in entries(release, row, group))
+        assert versions(own).items() <= versions(pins(release, row, arch)).items()
+        assert not [name for base in bases for name in own if name in pins(release, row, arch, base)]
+
+
+@each_image
+def test_what_is_left_out_is_absent_and_has_its_reason(release, row, arch):
+    device = row.partition("-")[0]
+    assert "vllm" not in pins(release, row, arch)
+    for rule in inputs.left_out(release):
+        if rule.applies_to(device, arch):
+            assert record(release)["left_out"][row][rule.name] == rule.reason
+            assert {group for group in GROUPS if rule.name in pins(release, row, arch, group)} <= {
+                *rule.kept_in
+            }
+
+
+@each_image
+def test_the_torch_family_is_one_build(release, row, arch):
+    runtime = pins(release, row, arch, "runtime")
+    local = {runtime[name].version.partition("+")[2] for name in TORCH_FAMILY}
+    assert local == {"cpu" if row == "cpu-upstream" else ""}
+
+
+@each_release
+def test_the_cpu_rows_differ_only_in_what_torch_brings(release):
+    pypi, upstream = (versions(pins(release, row, "x86_64")) for row in ("cpu-pypi", "cpu-upstream"))
+    assert upstream.items() <= pypi.items()
+    assert pypi.keys() - upstream.keys() == {n for n in pypi if n.startswith(("cuda-", "nvidia-"))}
+    assert "triton" in pins(release, "cpu-upstream", "x86_64", "test")
+
+
+@each_release
+def test_cpu_and_cuda_images_can_share_the_torch_and_nvidia_layers(release):
+    assert gpu_stack(release, "cpu-pypi") <= gpu_stack(release, "cuda")
+
+
+def test_so_can_the_two_default_images():
+    assert gpu_stack("0.33.0", "cpu-pypi") <= gpu_stack("0.35.0", "cuda")
+
+
+@each_release
+def test_the_cuda_compiler_matches_the_runtime_headers(release):
+    runtime = pins(release, "cuda", "x86_64", "runtime")
+    parts = ("nvidia-cuda-cccl", "nvidia-cuda-crt", "nvidia-cuda-nvcc", "nvidia-cuda-runtime", "nvidia-nvvm")
+    assert len({tuple(runtime[name].version.split(".")[:2]) for name in parts}) == 1
+
+
+@pytest.mark.parametrize(("release", "required"), [("0.33.0", False), ("0.35.0", True)])
+def test_triton_cpu(release, required):
+    triton = record(release)["triton_cpu"]
+    assert triton["required"] is required
+    assert re.fullmatch("[0-9a-f]{64}", triton["sha256"])
