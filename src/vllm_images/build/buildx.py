@@ -2,19 +2,28 @@
 
 import csv
 import io
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from vllm_images import paths, ui
 from vllm_images.build.recipe import Recipe
-from vllm_images.build.request import WHEEL_TARGET, dockerfile
+from vllm_images.build.request import IMAGE_TARGETS, dockerfile
 from vllm_images.engine import Engine
 from vllm_images.errors import UserError
+from vllm_images.network import redact
 
 NETRC_VARIABLE = "VLLM_IMAGES_NETRC"
 CONTAINERD_FIX = (
-    'set "features": {"containerd-snapshotter": true} in the engine\'s daemon.json, '
-    "or use a --builder made with `docker buildx create`"
+    "use a --builder made with `docker buildx create`, or an engine that has "
+    '"features": {"containerd-snapshotter": true} in its daemon.json'
 )
+ZSTD = ("compression=zstd", "force-compression=true", "oci-mediatypes=true")
+REWRITE = "rewrite-timestamp=true"
+# buildx's own default, mode=min, leaves out the stage that compiles the kernels.
+CACHE_DEFAULTS = {"mode": "max", "compression": "zstd"}
 
 
 @dataclass(frozen=True)
@@ -28,23 +37,56 @@ class Builder:
 
 
 def inspect_builder(engine: Engine, name: str | None) -> Builder:
-    described = engine.run("buildx", "inspect", *([name] if name else [])).stdout
-    in_engine = any(line.split() == ["Driver:", "docker"] for line in described.splitlines())
+    described = engine.run("buildx", "inspect", *([f"--builder={name}"] if name else []), check=False)
+    if described.returncode:
+        raise UserError(
+            f"The builder cannot be used: {redact(described.stderr.strip().removeprefix('ERROR: '))}",
+            "Give --builder a name from `docker buildx ls`, or make one with `docker buildx create`.",
+        )
+    if not any(line.split() == ["Driver:", "docker"] for line in described.stdout.splitlines()):
+        return Builder(in_engine=False)
     containerd = "io.containerd.snapshotter" in str(engine.info.get("DriverStatus"))
-    return Builder(in_engine, containerd or not in_engine, engine.private)
+    return Builder(full_exporter=containerd, host_network=engine.private)
 
 
 def check_builder(recipe: Recipe, builder: Builder) -> None:
-    if builder.full_exporter:
-        return
-    if any("type=inline" not in cache for cache in recipe.request.cache_to):
-        raise UserError(
-            "This engine's image store cannot export a build cache.", f"Drop --cache-to, {CONTAINERD_FIX}."
-        )
-    if recipe.request.push:
+    request = recipe.request
+    if any(_cache(spec)["type"] != "inline" for spec in request.cache_to):
+        if not builder.full_exporter:
+            raise UserError(
+                "This engine's image store cannot export a build cache.",
+                f"Drop --cache-to, or {CONTAINERD_FIX}.",
+            )
+        if len(request.targets) > 1:
+            ui.warn(
+                f"each target overwrites the exported cache, so only {request.targets[-1]}'s remains. "
+                "Build one target at a time, each with its own --cache-to."
+            )
+    if request.push and not builder.full_exporter:
         ui.warn(
             f"this engine's image store cannot write zstd, so the layers go as gzip. For zstd, {CONTAINERD_FIX}."
         )
+
+
+def _cache(spec: str) -> dict[str, str]:
+    """The settings of a --cache-to, read as buildx does: a bare name is an image in a registry."""
+    if spec and "=" not in spec:
+        return {"type": "registry", "ref": spec}
+    fields = [field.partition("=") for line in csv.reader(spec.splitlines()) for field in line]
+    settings = {key.lower(): value for key, _, value in fields}
+    if "type" not in settings or not all(equals for _, equals, _ in fields):
+        raise UserError(
+            "--cache-to is neither an image's name nor a list of KEY=VALUE with a type.",
+            "Write it as REGISTRY/NAME:TAG, or as in type=local,dest=DIR.",
+        )
+    return settings
+
+
+def _cache_to(spec: str) -> str:
+    settings = _cache(spec)
+    if settings["type"] != "inline":
+        settings |= {key: value for key, value in CACHE_DEFAULTS.items() if key not in settings}
+    return _fields(*(f"{key}={value}" for key, value in settings.items()))
 
 
 def _fields(*fields: str) -> str:
@@ -54,17 +96,38 @@ def _fields(*fields: str) -> str:
     return line.getvalue()
 
 
-def _output(recipe: Recipe, target: str, builder: Builder) -> list[str]:
+def _repeatable(recipe: Recipe, builder: Builder) -> bool:
+    return builder.full_exporter and "SOURCE_DATE_EPOCH" in recipe.arguments
+
+
+@contextmanager
+def via_archive(recipe: Recipe, target: str, builder: Builder, engine: Engine) -> Iterator[Path | None]:
+    """Where a build is to write its image, which is loaded afterwards. None if it can go into the engine directly.
+
+    Docker 26 unpacks every image that it builds and stores, which BuildKit refuses when it rewrites timestamps.
+    """
+    if recipe.request.push or target not in IMAGE_TARGETS or not _repeatable(recipe, builder):
+        yield None
+        return
+    paths.state_dir().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="export-", dir=paths.state_dir()) as folder:
+        archive = Path(folder, "image.tar")
+        yield archive
+        engine.run("load", "--input", str(archive))
+
+
+def _output(recipe: Recipe, target: str, builder: Builder, archive: Path | None) -> list[str]:
     request = recipe.request
-    if not target.startswith("vllm-") or target == WHEEL_TARGET:
+    if target not in IMAGE_TARGETS:
         return ["--output", _fields("type=local", f"dest={request.output.resolve()}")]
-    fields = ["type=image" if request.push or builder.in_engine else "type=docker"]
-    if request.push:
-        fields.append("push=true")
-    if builder.full_exporter and request.push:
-        fields += ["compression=zstd", "force-compression=true", "oci-mediatypes=true"]
-    if builder.full_exporter and "SOURCE_DATE_EPOCH" in recipe.arguments:
-        fields.append("rewrite-timestamp=true")
+    if archive:
+        fields = ["type=oci", f"dest={archive}", *ZSTD, REWRITE]
+    elif request.push:
+        fields = ["type=image", "push=true", *(ZSTD if builder.full_exporter else ())]
+        if _repeatable(recipe, builder):
+            fields += [REWRITE, "store=false"]
+    else:
+        fields = ["type=image" if builder.in_engine else "type=docker"]
     options = [f"--tag={tag}" for tag in recipe.tags(target)]
     if request.source or request.patches:
         options.append("--label=vllm-images.modified=yes")
@@ -78,7 +141,7 @@ def _network(recipe: Recipe, builder: Builder) -> list[str]:
         return ["--network=none"]
     mirrors = [value for name, value in recipe.arguments.items() if name.endswith(("_INDEX", "_MIRROR"))]
     on_loopback = any(host in url for url in mirrors for host in ("//127.", "//localhost", "//[::1]"))
-    options = ["--network=host"] if builder.host_network or (on_loopback and builder.in_engine) else []
+    options = ["--network=host"] if builder.host_network or on_loopback else []
     if network.ca_file:
         options += ["--secret", _fields("id=ca", f"src={network.ca_file}")]
     if network.netrc:
@@ -87,14 +150,14 @@ def _network(recipe: Recipe, builder: Builder) -> list[str]:
     return options + [f"--build-arg={name}" for name in network.proxy_variables]
 
 
-def arguments(recipe: Recipe, target: str, builder: Builder) -> list[str]:
+def arguments(recipe: Recipe, target: str, builder: Builder, archive: Path | None = None) -> list[str]:
     """All that follows `docker`."""
     request = recipe.request
     options = ["buildx", "build", f"--file={dockerfile(request.device)}", f"--target={target}"]
     options += [f"--build-arg={name}={value}" for name, value in recipe.arguments.items()]
     options += [f"--build-context={name}={value}" for name, value in recipe.contexts.items()]
     options += [f"--cache-from={cache}" for cache in request.cache_from]
-    options += [f"--cache-to={cache}" for cache in request.cache_to]
+    options += [f"--cache-to={_cache_to(cache)}" for cache in request.cache_to]
     switches = {
         f"--builder={request.builder}": request.builder,
         f"--platform={request.platform}": request.platform,
@@ -102,4 +165,9 @@ def arguments(recipe: Recipe, target: str, builder: Builder) -> list[str]:
         "--pull": request.refresh and "base" not in recipe.contexts,
     }
     options += [option for option, wanted in switches.items() if wanted]
-    return [*options, *_network(recipe, builder), *_output(recipe, target, builder), str(paths.CONTEXT)]
+    return [
+        *options,
+        *_network(recipe, builder),
+        *_output(recipe, target, builder, archive),
+        str(paths.CONTEXT),
+    ]

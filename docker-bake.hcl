@@ -1,0 +1,87 @@
+# Every image that the locks allow. docs/publishing.md lists the groups, the tags and these variables.
+#
+#   docker buildx bake cpu                                       into the engine
+#   REGISTRY=registry.example.com/team docker buildx bake all    into a registry
+
+variable "REGISTRY" { default = "" }
+variable "CACHE" { default = "" }
+variable "PLATFORMS" { default = "linux/amd64" }
+variable "CA_FILE" { default = "" }
+variable "NETRC_FILE" { default = "" }
+
+# Build arguments. One that is null keeps the Dockerfile's default.
+variable "BASE_IMAGE" { default = null }
+variable "EXTRAS" { default = null }
+variable "PYPI_INDEX" { default = null }
+variable "DEBIAN_MIRROR" { default = null }
+variable "DEBIAN_SECURITY_MIRROR" { default = null }
+variable "TORCH_INDEX" { default = null }
+variable "VLLM_INDEX" { default = null }
+variable "GITHUB_MIRROR" { default = null }
+
+# The `latest` rows are the Dockerfiles' defaults. Later releases than the `pypi` row's need triton-cpu.
+variable "ROWS" {
+  default = [
+    { device = "cpu", release = "0.35.0", sources = "upstream", latest = true },
+    { device = "cpu", release = "0.33.0", sources = "upstream", latest = false },
+    { device = "cpu", release = "0.33.0", sources = "pypi", latest = false },
+    { device = "cuda", release = "0.35.0", sources = null, latest = true },
+    { device = "cuda", release = "0.33.0", sources = null, latest = false },
+  ]
+}
+
+variable "STAGES" { default = ["vllm-openai", "vllm-test", "vllm-dev"] }
+
+function "tag" {
+  params = [row]
+  result = "${row.release}-${row.device}${row.sources == "pypi" ? "-pypi" : ""}"
+}
+
+function "id" {
+  params = [stage, row]
+  result = "${stage}-${replace(tag(row), ".", "_")}"
+}
+
+function "latest" {
+  params = [device]
+  result = flatten([for row in ROWS : [for stage in STAGES : id(stage, row)] if row.latest && row.device == device])
+}
+
+group "default" { targets = ["cpu", "cuda"] }
+group "cpu" { targets = latest("cpu") }
+group "cuda" { targets = latest("cuda") }
+
+target "all" {
+  matrix     = { stage = STAGES, row = ROWS }
+  name       = id(stage, row)
+  dockerfile = "docker/Dockerfile.${row.device}"
+  target     = stage
+  platforms  = row.sources == "pypi" ? ["linux/amd64"] : split(",", PLATFORMS)
+  tags = [
+    for suffix in compact([tag(row), row.latest ? row.device : ""]) :
+    join("/", compact([REGISTRY, "${stage}:${suffix}"]))
+  ]
+  args = {
+    RELEASE                = row.release
+    SOURCES                = row.sources
+    BASE_IMAGE             = BASE_IMAGE
+    EXTRAS                 = EXTRAS
+    PYPI_INDEX             = PYPI_INDEX
+    DEBIAN_MIRROR          = DEBIAN_MIRROR
+    DEBIAN_SECURITY_MIRROR = DEBIAN_SECURITY_MIRROR
+    TORCH_INDEX            = TORCH_INDEX
+    VLLM_INDEX             = VLLM_INDEX
+    GITHUB_MIRROR          = GITHUB_MIRROR
+  }
+  secret = compact([
+    CA_FILE == "" ? "" : "id=ca,\"src=${CA_FILE}\"",
+    NETRC_FILE == "" ? "" : "id=netrc,\"src=${NETRC_FILE}\"",
+  ])
+  # Attestations would give a cached build a new digest.
+  attest = ["type=provenance,disabled=true"]
+  output = [
+    REGISTRY == "" ? "type=docker" : "type=image,push=true,compression=zstd,force-compression=true,oci-mediatypes=true"
+  ]
+  cache-from = CACHE == "" ? [] : ["type=registry,ref=${CACHE}:${id(stage, row)}"]
+  cache-to   = CACHE == "" ? [] : ["type=registry,ref=${CACHE}:${id(stage, row)},mode=max,compression=zstd"]
+}

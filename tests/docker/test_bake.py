@@ -1,0 +1,117 @@
+"""docker-bake.hcl against the locks and the Dockerfiles, and the example workflow against actionlint."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from vllm_images import paths
+from vllm_images.build.request import IMAGE_TARGETS, dockerfile, dockerfile_default
+from vllm_images.paths import CONTEXT
+
+# None of this depends on the device, so once is enough.
+pytestmark = pytest.mark.cpu
+
+WORKFLOW = CONTEXT / "examples/github-workflow.yml"
+
+
+@pytest.fixture(scope="module")
+def bake(engine):
+    def targets(*names, **variables):
+        declared = re.findall(r'^variable "(\w+)"', (CONTEXT / "docker-bake.hcl").read_text(), re.MULTILINE)
+        environment = {name: value for name, value in engine.env.items() if name not in declared} | variables
+        command = engine.command("buildx", "bake", "--print", *names)
+        done = subprocess.run(command, cwd=CONTEXT, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return list(json.loads(done.stdout)["target"].values())
+
+    return targets
+
+
+def row(target):
+    device, arguments = target["dockerfile"].rpartition(".")[2], target["args"]
+    return arguments["RELEASE"], f"cpu-{arguments['SOURCES']}" if device == "cpu" else device
+
+
+def test_the_matrix_is_every_lock_that_builds_without_a_wheelhouse(bake):
+    wanted = []
+    for lock in CONTEXT.glob("requirements/*/*/runtime.txt"):
+        release = json.loads((lock.parents[1] / "release.json").read_text())
+        if not (lock.parent.name == "cpu-pypi" and release["triton_cpu"]["required"]):
+            wanted += [(release["release"], lock.parent.name, stage) for stage in IMAGE_TARGETS]
+    targets = bake("all")
+    assert sorted((*row(target), target["target"]) for target in targets) == sorted(wanted)
+    tags = [tag for target in targets for tag in target["tags"]]
+    assert len(tags) == len(set(tags))
+
+
+def test_the_default_group_has_the_releases_and_tags_of_the_command(bake):
+    releases = {
+        "cpu": dockerfile_default("cpu", "RELEASE", "upstream"),
+        "cuda": dockerfile_default("cuda", "RELEASE"),
+    }
+    assert sorted(target["tags"] for target in bake()) == sorted(
+        [f"{stage}:{release}-{device}", f"{stage}:{device}"]
+        for stage in IMAGE_TARGETS
+        for device, release in releases.items()
+    )
+    for target in bake():
+        assert set(target["args"]) <= {"RELEASE", "SOURCES"}
+        assert target["output"] == ["type=docker"]
+        assert not {"cache-from", "cache-to", "secret"} & set(target)
+
+
+def test_every_argument_is_one_that_a_dockerfile_takes(bake):
+    arguments = re.findall(r'variable "(\w+)" { default = null }', (CONTEXT / "docker-bake.hcl").read_text())
+    declared = re.findall(
+        r"\w+", " ".join(re.findall(r"^ARG .*", dockerfile("cpu").read_text(), re.MULTILINE))
+    )
+    for target in bake("cpu", **dict.fromkeys(arguments, "given")):
+        assert {name for name, value in target["args"].items() if value == "given"} == set(arguments)
+        assert set(target["args"]) <= set(declared)
+
+
+def test_publishing_gives_each_image_its_own_cache_and_compiles_for_x86_only(bake, tmp_path):
+    (ca := tmp_path / "my, own.pem").touch()
+    both = ["linux/amd64", "linux/arm64"]
+    variables = {"REGISTRY": "example.com/team", "CACHE": "example.com/cache", "CA_FILE": str(ca)}
+    targets = bake("all", PLATFORMS=",".join(both), **variables)
+    assert len({target["cache-to"][0] for target in targets}) == len(targets)
+    for target in targets:
+        assert all(tag.startswith("example.com/team/vllm-") for tag in target["tags"])
+        assert "push=true,compression=zstd" in target["output"][0]
+        assert target["cache-to"][0].startswith(f"{target['cache-from'][0]},mode=max")
+        assert target["secret"] == [f'id=ca,"src={ca}"']
+        assert target["platforms"] == (both[:1] if row(target)[1] == "cpu-pypi" else both)
+
+
+@pytest.fixture(scope="module")
+def actionlint():
+    """The one on PATH, or conda-forge's build, which is kept in the state folder."""
+    prefix = paths.state_dir() / "programs" / "actionlint"
+    if not (program := shutil.which("actionlint") or shutil.which("actionlint", path=prefix / "bin")):
+        if not shutil.which("micromamba"):
+            pytest.skip("needs actionlint on PATH, or micromamba to fetch it")
+        fetch = ["create", "--yes", "--quiet", "--prefix", prefix, "--channel=conda-forge", "actionlint=1.7"]
+        subprocess.run(["micromamba", *fetch], check=True)
+        program = prefix / "bin/actionlint"
+    return lambda text: subprocess.run([program, "-"], input=text, capture_output=True, text=True)
+
+
+def test_actionlint_passes_the_workflow_and_not_a_misspelt_one(actionlint):
+    done = actionlint(WORKFLOW.read_text())
+    assert done.returncode == 0, done.stdout + done.stderr
+    done = actionlint(WORKFLOW.read_text().replace("github.event_name", "github.event_nam"))
+    assert done.returncode == 1
+    assert "event_nam" in done.stdout
+
+
+def test_the_workflow_names_a_real_make_target_and_the_doctors_real_words():
+    (goal,) = re.findall(r"run: make (\S+)", WORKFLOW.read_text())
+    assert f"\n{goal}:" in (CONTEXT / "Makefile").read_text()
+    assert "'ran a kernel on cpu'" in WORKFLOW.read_text()
+    assert any(
+        "ran a kernel on" in path.read_text() for path in CONTEXT.glob("tools/vllm_tools/doctor/**/*.py")
+    )
