@@ -6,6 +6,7 @@ import platform
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 from vllm_tools import errors
@@ -26,8 +27,8 @@ def _jobs() -> int:
     )
 
 
-def _cmake(*arguments: str | Path) -> None:
-    if subprocess.run(["cmake", *map(str, arguments)], env=CCACHE | dict(os.environ)).returncode:
+def _cmake(*arguments: str | Path, **variables: str) -> None:
+    if subprocess.run(["cmake", *map(str, arguments)], env=CCACHE | dict(os.environ) | variables).returncode:
         raise errors.ToolError("vLLM's CPU kernels did not compile", "see the first error above")
 
 
@@ -51,7 +52,14 @@ def compile_kernels(source: Path, build: Path, prefix: Path, isas: list[str], li
     else:
         targets.append("_C")
     _cmake("-S", source, "-B", build, "-G", "Ninja", *(f"-D{key}={value}" for key, value in settings.items()))
-    _cmake("--build", build, "--parallel", str(_jobs()), "--target", *targets)
+    with tempfile.NamedTemporaryFile("r") as log:
+        _cmake("--build", build, "--parallel", str(_jobs()), "--target", *targets, CCACHE_STATSLOG=log.name)
+        outcomes = log.read().splitlines()
+    asked = sum(line.startswith("#") for line in outcomes)
+    print(
+        f"Compiled {asked - outcomes.count('direct_cache_hit')} of {asked} files; ccache had the rest.",
+        flush=True,
+    )
     for target in targets:
         _cmake("--install", build, "--prefix", prefix, "--component", target)
 
