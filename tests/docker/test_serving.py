@@ -67,11 +67,10 @@ def test_no_zombies(server):
 
 def test_stop_in_the_middle_of_a_stream(server):
     request = {"model": MODEL, "prompt": "Once", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+    headers = {"Authorization": "Bearer key"}
     with (
         server.http() as http,
-        http.stream(
-            "POST", "/v1/completions", json=request, headers={"Authorization": "Bearer key"}
-        ) as reply,
+        http.stream("POST", "/v1/completions", json=request, headers=headers) as reply,
     ):
         events = reply.iter_lines()
         assert next(events).startswith("data: {")

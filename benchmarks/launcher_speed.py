@@ -1,0 +1,33 @@
+"""Time the launcher, from the entrypoint's start to the moment that vLLM would start, checks included.
+
+python benchmarks/launcher_speed.py [IMAGE]
+"""
+
+import sys
+
+from vllm_images import engine
+
+# Runs in the container. /bin/true takes vLLM's place, so only the launcher is timed.
+MEASURE = """
+import os, shutil, statistics, subprocess, time
+
+os.remove("/opt/venv/bin/vllm")
+shutil.copy("/bin/true", "/opt/venv/bin/vllm")
+commands = {
+    "launcher": ["vllm-entrypoint", "a/model"],
+    "python, with the cache hook": ["python", "-c", ""],
+    "python -S": ["python", "-S", "-c", ""],
+}
+for name, command in commands.items():
+    times = []
+    for _ in range(30):
+        began = time.perf_counter()
+        subprocess.run(command, stderr=subprocess.DEVNULL)
+        times.append(1000 * (time.perf_counter() - began))
+    print(f"{name}: median {statistics.median(times):.0f} ms, worst {max(times):.0f} ms")
+"""
+
+if __name__ == "__main__":
+    image = sys.argv[1] if sys.argv[1:] else "vllm-openai:cpu"
+    options = ["--rm", "--pull=never", "--network=none", "--shm-size=1g", "--user=0"]
+    print(engine.connect().run("run", *options, image, "python", "-c", MEASURE).stdout, end="")
