@@ -66,7 +66,12 @@ def test_a_wheelhouse_wheel_replaces_its_entry_or_adds_one(plan, tmp_path):
     choices = plan(UPSTREAM)
     slices = runtime_slices(choices, HOSTS)
     own = {pin.name: part for part, pins in slices.items() for pin in pins if pin.origin == "wheelhouse"}
-    assert own == {"requests": "dependencies", "triton": "triton", "pytest": "extras", "our-plugin": "extras"}
+    assert own == {
+        "requests": "dependencies",
+        "triton": "triton",
+        "pytest": "wheelhouse",
+        "our-plugin": "wheelhouse",
+    }
     assert "pytest" not in names(later_slice(choices, choices.lock_folder / "test.txt"))
 
 

@@ -32,16 +32,15 @@ def check_disk(engine: Engine) -> None:
         free = shutil.disk_usage(folder).free
     except OSError:
         return  # The engine is on another machine, or in a virtual one.
+    advice = f"A first build needs about {DISK_FOR_A_FIRST_BUILD // GB} GB."
     if free < DISK_FLOOR:
         raise UserError(
-            f"Only {free / GB:.1f} GB are free in {folder}; a first build needs about {DISK_FOR_A_FIRST_BUILD // GB} GB.",
+            f"Only {free / GB:.1f} GB are free in {folder}. {advice}",
             "Free some space (`docker system df` shows what Docker holds), or move the engine: "
             "VLLM_IMAGES_STATE does that for the private one.",
         )
     if free < DISK_FOR_A_FIRST_BUILD:
-        ui.warn(
-            f"{free / GB:.0f} GB are free in {folder}. A first build needs about {DISK_FOR_A_FIRST_BUILD // GB} GB."
-        )
+        ui.warn(f"{free / GB:.0f} GB are free in {folder}. {advice}")
 
 
 def _refresh_stamp(renew: bool) -> dict[str, str]:

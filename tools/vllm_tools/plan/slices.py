@@ -25,7 +25,8 @@ LAYERS = {
 
 def _layer(pin: Pin, device: str) -> str:
     layer = next(name for name, pattern in LAYERS.items() if re.fullmatch(pattern, pin.name))
-    if pin.origin == "index":
+    # PyPI's torch pins its Triton, so on CUDA the two change together.
+    if pin.origin == "index" or (layer, device) == ("triton", "cuda"):
         return "torch"
     return "dependencies" if layer == "gpu-kernels" and device == "cpu" else layer
 
@@ -67,11 +68,9 @@ def runtime_slices(choices: Choices, hosts: Mapping[str, str]) -> dict[str, list
     extras: dict[str, Pin] = {}
     for extra in choices.extras:
         extras |= read_lock(choices.lock_folder / f"extra-{extra}.txt", choices.arch)
-    # A wheel is always installed in vllm-openai, even if only the tests lock its package.
-    extras |= {
-        name: pin for name, pin in choices.wheelhouse.items() if name not in runtime and name != "vllm"
-    }
-    slices["extras"] = [extras[name] for name in sorted(extras)]
+    slices["extras"] = [extras[name] for name in sorted(extras) if name not in choices.wheelhouse]
+    # A wheel is always installed in vllm-openai, even if only an extra or the tests lock its package.
+    slices["wheelhouse"] = [pin for name, pin in choices.wheelhouse.items() if name not in (*runtime, "vllm")]
     return slices
 
 
