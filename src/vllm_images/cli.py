@@ -138,7 +138,7 @@ def serve_command(
     request = Request(device=one_of("device", device, DEVICES), release=release, sources=sources)
     request.check()
     docker = engine.connect()
-    serve.preflight(docker, model, host, port, device)
+    serve.preflight(docker, model, host, port, device, vllm_args)
     raise typer.Exit(
         serve.serve(docker, image or build_if_missing(request, docker), model, vllm_args, device, host, port)
     )

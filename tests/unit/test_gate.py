@@ -121,6 +121,15 @@ def test_a_waiver_covers_only_its_paths_and_is_reported(image):
     assert "a/two.py" in image.only_fault("files", waivers=["a/o*.py"])
 
 
+def test_a_record_that_is_known_to_be_stale_excuses_only_its_file(image):
+    listing = "decord-0.6.0.dist-info/top_level.txt"
+    image.install("decord", "0.6.0", {listing: "", "decord.py": ""})
+    append(image.site / listing, "decord")
+    assert image.faults() == {}
+    append(image.site / "decord.py", "patched")
+    assert "decord.py" in image.only_fault("files")
+
+
 def test_one_ruined_package_does_not_hide_the_next(image):
     image.install("a", files={f"a/{number}.py": "" for number in range(1200)})
     image.install("z", files={"z.py": ""})

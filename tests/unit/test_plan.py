@@ -53,6 +53,13 @@ def test_the_next_cuda_release_keeps_the_torch_and_nvidia_slices(plan):
         assert old[name] == new[name] != []
 
 
+def test_what_is_left_out_depends_on_the_architecture_and_on_triton_cpu(plan):
+    assert "decord" not in plan(CUDA).facts()["left_out"]
+    assert "decord" in plan(CUDA | {"TARGETARCH": "arm64"}).facts()["left_out"]
+    assert "triton" in plan(PYPI).facts()["left_out"]
+    assert "triton" not in plan(UPSTREAM).facts()["left_out"]
+
+
 def test_extras_touch_only_their_own_slice(plan):
     plain, more = (runtime_slices(plan(PYPI | {"EXTRAS": extras}), HOSTS) for extras in ("", "ray,audio"))
     assert [name for name in plain if plain[name] != more[name]] == ["extras"]

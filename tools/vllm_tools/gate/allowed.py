@@ -1,7 +1,6 @@
-"""Paths that several distributions may own with different contents.
+"""Known faults of published wheels that do no harm.
 
-The file on disk must still be one owner's. This is Python, not a data file, because the doctor
-imports the gate from a zip.
+This is Python, not a data file, because the doctor imports the gate from a zip.
 """
 
 from fnmatch import fnmatchcase
@@ -14,6 +13,12 @@ class Overlap(NamedTuple):
     reason: str
 
 
+# Files that differ from their RECORD in the wheel itself.
+STALE_RECORDS = {
+    "decord-0.6.0.dist-info/top_level.txt": "the wheel holds 7 bytes and records 17; no code reads it",
+}
+
+# Paths that several distributions may own with different contents. The file on disk must still be one owner's.
 ALLOWED_OVERLAPS = [
     Overlap(
         "build_backend.py",

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_tools.errors import ToolError
 from vllm_tools.kernels import EXTENSIONS
-from vllm_tools.plan.pins import Pin, read_release
+from vllm_tools.plan.pins import Pin, read_lock, read_release
 from vllm_tools.plan.wheelhouse import read_wheelhouse
 
 MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
@@ -39,9 +39,11 @@ class Choices:
 
     def facts(self) -> dict[str, Any]:
         """The content of image.json."""
-        left_out = dict(self.release["left_out"].get(self.lock_folder.name, {}))
-        if self.triton_cpu:
-            left_out.pop("triton", None)
+        # The list is for both architectures: what the tests install on this one is not left out.
+        present = set(read_lock(self.lock_folder / "test.txt", self.arch))
+        present = present | {"triton"} if self.triton_cpu else present - {"triton"}
+        listed = self.release["left_out"].get(self.lock_folder.name, {})
+        left_out = {name: reason for name, reason in listed.items() if name not in present}
         return {
             "format": 1,
             "device": self.device,
