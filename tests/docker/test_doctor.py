@@ -1,0 +1,172 @@
+"""The doctor on the real image, on images with planted faults, and on images that are not ours."""
+
+import json
+
+import pytest
+
+from vllm_images.doctor import doctor
+from vllm_images.errors import UserError
+
+SITE = "/opt/venv/lib/python3.13/site-packages"
+LOCKED_DOWN = {
+    "user": "12345:12345",
+    "read_only": True,
+    "tmpfs": {"/tmp": "exec,mode=1777"},
+    "cap_drop": ["ALL"],
+    "security_opt": ["no-new-privileges"],
+}
+MUST_PASS = {
+    "cpu": {"files", "libraries", "vllm-op", "c-extension"},
+    "cuda": {"files", "libraries", "c-extension", "triton-backend", "nvcc", "triton-kernels-import"},
+}
+
+COMMON_FAULTS = f"""
+USER 0
+RUN rm /usr/include/python3.13/Python.h && echo '# edited' >> {SITE}/vllm/version.py
+COPY METADATA {SITE}/unlocked-1.0.dist-info/
+"""
+UNLOCKED = {
+    "METADATA": "Metadata-Version: 2.1\nName: unlocked\nVersion: 1.0\nRequires-Dist: absent-package\n"
+}
+COMMON_NAMED = {
+    "files": "vllm/version.py",
+    "lock": "unlocked",
+    "dependencies": "absent-package",
+    "c-extension": "Python.h",
+}
+
+
+def by_check(text):
+    return {finding["check"]: finding for finding in json.loads(text)["findings"]}
+
+
+def with_status(findings, status):
+    return {check for check, finding in findings.items() if finding["status"] == status}
+
+
+def assert_healthy(findings, device):
+    assert [findings[check] for check in with_status(findings, "fault")] == []
+    assert with_status(findings, "ok") >= MUST_PASS[device]
+
+
+def assert_named(findings, expected):
+    for check, words in expected.items():
+        finding = findings[check]
+        assert finding["status"] == "fault", finding
+        assert words in " ".join([finding["summary"], *finding["details"]]), finding
+        assert finding["fix"], finding
+
+
+def run_inside(containers, image, *arguments, **options):
+    return containers.run(image, list(arguments), entrypoint=["vllm-doctor"], **options)
+
+
+def test_the_image_is_healthy_for_any_user_on_a_read_only_root(containers, image, device):
+    result = run_inside(containers, image, "--json", **LOCKED_DOWN)
+    findings = by_check(result.stdout)
+    assert_healthy(findings, device)
+    assert (result.code, result.stderr) == (0, "")
+    assert findings["lock"]["status"] == "ok"
+    assert with_status(findings, "warning") <= ({"triton-backend"} if device == "cpu" else set())
+    assert findings["mxfp4"]["status"] == "skipped"
+
+
+@pytest.mark.slow
+def test_every_target_is_healthy(containers, any_image, device):
+    assert_healthy(by_check(run_inside(containers, any_image, "--json").stdout), device)
+
+
+@pytest.mark.slow
+def test_with_nowhere_to_execute_from_loading_is_skipped(containers, image):
+    result = run_inside(containers, image, "--json", read_only=True)
+    finding = by_check(result.stdout)["c-extension"]
+    assert (result.code, finding["status"]) == (0, "skipped"), result.output
+    assert "--tmpfs /tmp:exec" in finding["summary"]
+
+
+@pytest.mark.cpu
+def test_the_real_triton_cpu_runs_a_kernel(containers, image):
+    # Stand-in wheels have the name and the version, but not Triton's compiler.
+    real = "import glob, sys; sys.exit(not glob.glob(sys.prefix + '/lib/*/*/triton/_C/libtriton*.so'))"
+    if containers.python(image, real).code:
+        pytest.skip("the real triton-cpu wheel is not in this image")
+    finding = by_check(run_inside(containers, image, "--json", **LOCKED_DOWN).stdout)["triton-backend"]
+    assert finding["status"] == "ok", finding
+    assert "ran a kernel on cpu" in finding["summary"]
+
+
+@pytest.mark.cpu
+def test_every_fault_planted_in_a_cpu_image_is_named(containers, engine, image, capsys):
+    lines = f"""{COMMON_FAULTS}
+RUN rm /usr/lib/*/libnuma.so.1*
+COPY crash.py {SITE}/triton/backends/__init__.py
+"""
+    broken = containers.derive(image, lines, UNLOCKED | {"crash.py": "import ctypes; ctypes.string_at(0)"})
+    assert doctor(engine, broken, as_json=True, gpu=False) == 1
+    named = {"libraries": "libnuma.so.1 is missing", "triton-backend": "Segmentation fault"}
+    findings = by_check(capsys.readouterr().out)
+    assert_named(findings, COMMON_NAMED | named)
+    assert findings["vllm-op"]["status"] == "fault"
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_an_extension_that_is_missing_for_this_cpu_is_named(containers, image):
+    broken = containers.derive(image, f"USER 0\nRUN rm {SITE}/vllm/_C*.so")
+    findings = by_check(run_inside(containers, broken, "--json").stdout)
+    assert_named(findings, {"vllm-op": "extensions present: none"})
+
+
+@pytest.mark.cuda
+def test_every_fault_planted_in_a_cuda_image_is_named(containers, image):
+    lines = f"""{COMMON_FAULTS}
+RUN cd {SITE} && rm nvidia/cu13/nvvm/bin/cicc triton/backends/nvidia/bin/ptxas* nvidia/cu13/lib/libnvrtc.so.13
+RUN mkdir {SITE}/triton_kernels && touch {SITE}/triton_kernels/__init__.py
+"""
+    result = run_inside(containers, containers.derive(image, lines, UNLOCKED), "--json", "--gpu")
+    assert result.code == 1
+    named = {
+        "libraries": "libnvrtc.so.13 is missing",
+        "gpu": "libcuda.so.1 is not in this container",
+        "nvcc": "cicc",
+        "triton-backend": "ptxas",
+        "triton-kernels": "shadows",
+        "triton-kernels-import": "matmul_ogs",
+    }
+    findings = by_check(result.stdout)
+    assert_named(findings, COMMON_NAMED | named | {"files": "cicc"})
+    assert with_status(findings, "skipped") >= {"vllm-op", "mxfp4"}
+
+
+def test_someone_elses_image_is_examined_and_left_no_trace(containers, engine, client, image, device, capsys):
+    # None of our files, an entrypoint that fails, and a `python3` that is not vLLM's.
+    lines = """
+USER 0
+RUN rm -r /opt/vllm-images /etc/python3.13/sitecustomize.py /opt/venv/bin/python3
+RUN ln -sf /usr/bin/python3 /opt/venv/bin/python
+ENTRYPOINT ["false"]
+"""
+    foreign = containers.derive(image, lines)
+    code = doctor(engine, foreign, as_json=False, gpu=False)
+    table = capsys.readouterr().out
+    assert code == 0, table
+    rows = {tuple(line.split()[:2]) for line in table.splitlines()}
+    assert rows >= {("skipped", "lock"), *(("ok", check) for check in MUST_PASS[device])}
+    assert client.containers.list(all=True, filters={"ancestor": foreign}) == []
+
+
+@pytest.mark.parametrize(
+    ("path", "reason"), [("/usr/bin", "python3: vLLM is not installed"), ("/none", "python3: not on the")]
+)
+def test_an_image_without_vllm_cannot_be_checked(containers, engine, client, image, path, reason):
+    other = containers.derive(image, f"ENV PATH={path}")
+    with pytest.raises(UserError, match=reason) as caught:
+        doctor(engine, other, as_json=False, gpu=False)
+    assert caught.value.exit_code == 2
+    assert client.containers.list(all=True, filters={"ancestor": other}) == []
+
+
+def test_an_unknown_image_is_not_pulled(engine):
+    with pytest.raises(UserError, match="no image named") as caught:
+        doctor(engine, "vllm-images-test-absent", as_json=False, gpu=False)
+    assert caught.value.exit_code == 2
