@@ -85,7 +85,7 @@ def test_two_servers_share_a_cache_that_was_killed_during_compilation(
     serving.download_model(containers, image, hub_options)
     cache, uid = containers.volume(), 54321
     first = serving.start_server(containers, image, cache, uid).container
-    libraries = ["find", "/cache", "-name", "*.main.so"]
+    libraries = ["find", "/cache", "-path", "*/torch_compile_cache/*.so"]
 
     def compiling():
         serving.assert_running(first)

@@ -44,7 +44,8 @@ def test_the_model_was_compiled_into_this_users_and_cpus_cache(server):
 
 
 def test_nothing_tried_to_write_elsewhere(server):
-    log = serving.log(server.container)
+    # huggingface_hub keeps a model's file list readable to its downloader alone, and does without it.
+    log = re.sub("Ignoring corrupted tree cache file .*", "", serving.log(server.container))
     assert not re.search("Traceback|Permission denied|Read-only file system", log), log
 
 
@@ -74,4 +75,4 @@ def test_stop_in_the_middle_of_a_stream(server):
     ):
         events = reply.iter_lines()
         assert next(events).startswith("data: {")
-        assert serving.stop(server.container) in (0, 143), serving.log(server.container)
+        assert serving.stop(server.container) == 0, serving.log(server.container)
