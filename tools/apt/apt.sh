@@ -38,7 +38,7 @@ write_sources() {
         fi
     done
     # shellcheck disable=SC2016
-    apt-get indextargets --no-release-info --format '$(REPO_URI) $(RELEASE) $(COMPONENT)' 'Created-By: Packages' |
+    apt-get -o Dir::Cache="$work" indextargets --no-release-info --format '$(REPO_URI) $(RELEASE) $(COMPONENT)' 'Created-By: Packages' |
         sort -u | while read -r -a line; do
             if [[ ${line[1]} == *-security ]]; then mirror=${DEBIAN_SECURITY_MIRROR:-}; else mirror=${DEBIAN_MIRROR:-}; fi
             for type in "$@"; do echo "$type ${mirror:-${line[0]}} ${line[1]} ${line[2]}"; done
