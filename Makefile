@@ -1,0 +1,64 @@
+DEVICE ?= cpu
+PYTHON ?= python3
+
+BIN := .venv/bin
+CLI := $(BIN)/vllm-images
+TARGETS := vllm-openai vllm-test vllm-dev
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps
+
+# The user's values reach the commands through the environment, so a shell never parses them.
+export DEVICE MODEL RELEASE SOURCES
+CHOICES = --device "$$DEVICE" $${RELEASE:+--release "$$RELEASE"}
+
+.PHONY: help serve images test test-full lint unit container-tests env host-locks
+
+help: ## Show this list. Variables: DEVICE=cpu|cuda, MODEL, RELEASE, SOURCES=auto|upstream|pypi
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+serve: $(CLI) ## Build what is missing, and serve MODEL on 127.0.0.1:8000
+	@exec $(CLI) serve $(CHOICES) $${MODEL:+"$$MODEL"}
+
+images: $(CLI) ## Build vllm-openai, vllm-test and vllm-dev
+	@$(CLI) build $(CHOICES) $(TARGETS:%=--target %)
+
+test: lint unit container-tests ## Lint, types, unit tests, the three images and their container tests
+
+test-full: lint unit ## Both devices, with the slow tests
+	$(BIN)/pytest tests/network
+	$(MAKE) container-tests DEVICE=cpu SELECT=
+	$(MAKE) container-tests DEVICE=cuda SELECT=
+
+lint: $(BIN)/pytest ## ruff, mypy and hadolint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/hadolint docker/Dockerfile.*
+
+unit: $(BIN)/pytest ## The tests that need no engine
+	$(BIN)/pytest tests/unit
+
+SELECT := -m 'not slow'
+container-tests: images $(BIN)/pytest ## Build TARGETS and test them
+	$(BIN)/pytest tests/docker --device "$$DEVICE" --targets $(shell echo $(TARGETS) | tr ' ' ,) $(SELECT) --durations 10
+
+env: $(CLI) ## Shell lines that point docker at the engine in use: eval "$(make -s env)"
+	@$(CLI) engine env
+
+host-locks: $(CLI) ## Lock the Python packages of .venv again, after a change to pyproject.toml
+	$(BIN)/uv pip compile $(LOCK) --group editable -o requirements/host/run.txt
+	$(BIN)/uv pip compile $(LOCK) --group dev --constraint requirements/host/run.txt -o requirements/host/dev.txt
+LOCK := pyproject.toml --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
+
+$(CLI): pyproject.toml requirements/host/run.txt
+	@echo 'Setting up .venv' >&2
+	@$(PYTHON) -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo 'error: Python 3.11 or newer with its venv module is needed' >&2; \
+		echo 'fix: apt-get install python3-venv, or name another with PYTHON=' >&2; exit 1; }
+	@$(PYTHON) -m venv .venv
+	@$(PIP) --require-hashes -r requirements/host/run.txt >&2
+	@$(PIP) --no-build-isolation --editable . >&2
+	@touch $@
+
+$(BIN)/pytest: $(CLI) requirements/host/dev.txt
+	@$(PIP) --require-hashes -r requirements/host/dev.txt >&2
+	@touch $@
