@@ -1,0 +1,76 @@
+"""The CUDA image's deliberate departures from its lock, with stand-in wheels."""
+
+from urllib.parse import quote
+
+import pytest
+
+from support import builds
+from support.command import fails, succeeds, vllm_images
+from support.loopback import answering
+from support.wheels import make_wheel
+from vllm_tools.build.index import sha256
+
+pytestmark = pytest.mark.cuda
+
+
+def test_triton_kernels_is_overridden_only_on_purpose(image, client, containers, tmp_path):
+    make_wheel(tmp_path, "triton_kernels", "1.0", {"triton_kernels/__init__.py": "STAND_IN = True\n"})
+    options = ("--device", "cuda", "--wheelhouse", tmp_path)
+    assert "--override-triton-kernels" in fails(vllm_images("build", *options))
+    built = builds.build(containers, *options, "--override-triton-kernels")
+    assert client.images.get(built).labels["vllm-images.triton-kernels"] == "wheelhouse"
+    source = """
+from vllm.utils.import_utils import import_triton_kernels
+import_triton_kernels()
+import triton_kernels
+print(int(triton_kernels.STAND_IN))
+"""
+    assert builds.run_json(containers, built, source) == 1
+
+
+@pytest.mark.slow
+def test_a_users_own_vllm_wheel_replaces_the_release(image, containers, tmp_path):
+    kernels = "vllm/third_party/triton_kernels"
+    names = containers.run(
+        image, [f"/opt/venv/lib/python3.13/site-packages/{kernels}"], entrypoint=["ls"]
+    ).stdout
+    files = {f"{kernels}/{name}": "" for name in names.split() if name.endswith(".py")}
+    wheel = make_wheel(
+        tmp_path, "vllm", "0.35.1.dev3+mine", files | {"vllm/__init__.py": "STAND_IN = True\n"}
+    )
+    built = builds.build(containers, "--device", "cuda", "--wheelhouse", tmp_path)
+    assert builds.installed(containers, built)["vllm"] == "0.35.1.dev3+mine"
+    assert (
+        sha256(wheel) in containers.run(built, ["/opt/vllm-images/lock/vllm.txt"], entrypoint=["cat"]).stdout
+    )
+
+
+def test_flashinfers_kernels_come_from_their_own_index(engine, image, containers, tmp_path):
+    version = builds.installed(containers, image)["flashinfer-python"]
+    built_for = f"{version}+cu130"
+    wheels = [
+        make_wheel(tmp_path, "flashinfer-cubin", version),
+        make_wheel(
+            tmp_path, "flashinfer-jit-cache", built_for, requires=[f"flashinfer-jit-cache-sm90a=={built_for}"]
+        ),
+        make_wheel(tmp_path, "flashinfer-jit-cache-sm90a", built_for, tag="cp39-abi3-manylinux_2_28_x86_64"),
+    ]
+    pages = {}
+    for wheel in wheels:
+        folder = "/whl/cu130" if "cu130" in wheel.name else "/whl"
+        project = wheel.name.split("-")[0].replace("_", "-")
+        pages[f"{folder}/{project}/"] = (200, {}, f'<a href="/files/{quote(wheel.name)}">wheel</a>'.encode())
+        pages[f"/files/{quote(wheel.name)}"] = (200, {}, wheel.read_bytes())
+    tag = builds.new_tag(containers)
+    with answering(pages) as index:
+        environment = builds.with_local_base({"FLASHINFER_INDEX": f"{index.url}/whl"})
+        command = builds.printed_command(
+            "--device", "cuda", "--flashinfer-kernels", "--tag", tag, env=environment
+        )
+        # The later layers would be the usual ones, installed again.
+        succeeds(builds.run_docker(engine, [*command, "--target=flashinfer-kernels-yes"]))
+    lock = containers.run(tag, ["cat", "/opt/vllm-images/lock/flashinfer-kernels.txt"]).stdout
+    listed = containers.run(tag, ["uv", "pip", "freeze"]).stdout
+    for wheel in wheels:
+        assert sha256(wheel) in lock
+        assert "{}=={}".format(*wheel.name.split("-")[:2]).replace("_", "-") in listed

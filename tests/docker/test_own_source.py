@@ -1,0 +1,74 @@
+"""--patch and --source on the real images."""
+
+import uuid
+
+import pytest
+
+from support import builds
+from support.command import fails, succeeds, vllm_images
+from support.sources import unpack_release
+
+pytestmark = pytest.mark.slow
+
+NEW_MODULE = "--- /dev/null\n+++ b/vllm/greeting.py\n@@ -0,0 +1 @@\n+TEXT = 'hello'\n"
+
+
+@pytest.fixture(scope="module")
+def same_choices(image, device, client):
+    labels = client.images.get(image).labels
+    release, sources = labels["org.opencontainers.image.version"], labels["vllm-images.sources"]
+    return "--device", device, "--release", release, "--sources", sources
+
+
+@pytest.fixture
+def checkout(same_choices, tmp_path):
+    folder = unpack_release(same_choices[3], tmp_path).rename(tmp_path / "my vllm")
+    (folder / ".git").mkdir()
+    (folder / ".git/HEAD").write_text("ref: refs/heads/main\n")
+    return folder
+
+
+def append(path, text):
+    path.write_text(path.read_text() + text)
+
+
+def test_a_python_patch_from_windows_changes_only_the_last_layers(
+    image, same_choices, client, containers, tmp_path
+):
+    patch = tmp_path / "add greeting.patch"
+    patch.write_bytes(NEW_MODULE.replace("\n", "\r\n").encode("utf-16"))
+    patched = builds.build(containers, *same_choices, "--patch", patch)
+    source = "import json, vllm.greeting; print(json.dumps(vllm.greeting.TEXT))"
+    assert builds.run_json(containers, patched, source) == "hello"
+    # The four are vLLM's Python files, the tools, the working folder and the gate.
+    assert builds.layers(client, patched)[:-4] == builds.layers(client, image)[:-4]
+    newest = [layer["Size"] for layer in client.api.history(patched) if layer["Size"]][:2]
+    assert sum(newest) <= 200e6
+
+
+@pytest.mark.cpu
+def test_a_cpp_change_recompiles_only_its_file(same_choices, checkout, containers):
+    operator = 'TORCH_LIBRARY(edited, library) { library.def("answer", []() -> int64_t { return 42; }); }\n'
+    # The comment is new each time, so that no earlier run's object file is in the cache.
+    append(checkout / "csrc/cpu/torch_bindings.cpp", f"{operator}// {uuid.uuid4()}\n")
+    (checkout / "vllm/collect_env.py").unlink()
+    tag = builds.new_tag(containers)
+    log = succeeds(vllm_images("build", *same_choices, "--source", checkout, "--tag", tag, "--verbose"))
+    if same_choices[-1] == "pypi":
+        assert "Compiled 1 of " in log
+    source = """
+import importlib.util, json, torch, vllm._custom_ops
+print(json.dumps([torch.ops.edited.answer(), importlib.util.find_spec("vllm.collect_env")]))
+"""
+    assert builds.run_json(containers, tag, source) == [42, None]
+
+
+@pytest.mark.cuda
+def test_a_cuda_change_is_refused_with_how_to_supply_a_wheel(same_choices, checkout, containers):
+    changed = min(checkout.glob("csrc/**/*.cu"))
+    append(changed, "// changed\n")
+    message = fails(
+        vllm_images("build", *same_choices, "--source", checkout, "--tag", builds.new_tag(containers))
+    )
+    assert changed.name in message
+    assert "--wheelhouse" in message
