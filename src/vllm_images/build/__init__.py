@@ -85,12 +85,13 @@ def with_base(recipe: Recipe, engine: Engine, builder: buildx.Builder) -> Recipe
 
 
 def run_target(recipe: Recipe, target: str, engine: Engine, builder: buildx.Builder) -> None:
-    command = engine.command(*buildx.arguments(recipe, target, builder))
-    code, log = follow(
-        command, engine.env | {buildx.NETRC_VARIABLE: recipe.network.netrc}, recipe.request.verbose
-    )
-    if code:
-        raise explain_failure(log)
+    with buildx.via_archive(recipe, target, builder, engine) as archive:
+        command = engine.command(*buildx.arguments(recipe, target, builder, archive))
+        code, log = follow(
+            command, engine.env | {buildx.NETRC_VARIABLE: recipe.network.netrc}, recipe.request.verbose
+        )
+        if code:
+            raise explain_failure(log)
 
 
 def _outcome(recipe: Recipe, target: str, engine: Engine) -> str:

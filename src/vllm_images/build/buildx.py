@@ -64,7 +64,7 @@ def check_builder(recipe: Recipe, builder: Builder) -> None:
             )
     if request.push and not builder.full_exporter:
         ui.warn(
-            f"this engine's image store cannot write zstd, so the layers go as gzip. For zstd, {CONTAINERD_FIX}."
+            f"this engine's image store cannot write zstd, so new layers go as gzip. For zstd, {CONTAINERD_FIX}."
         )
 
 

@@ -30,6 +30,11 @@ KNOWN = [
         "Put a valid login for that host in ~/.netrc, or for a registry run `docker login`.",
     ),
     (
+        r"failed to push|error writing (layer|config|manifest) blob",
+        "The registry did not take the image or its cache",
+        "Check the registry's address in --tag and --cache-to, and run `docker login` for it.",
+    ),
+    (
         r"failed to resolve source metadata",
         "The base image could not be pulled",
         "Set BASE_IMAGE to a Debian 13 image in a registry that you can reach.",
