@@ -1,0 +1,91 @@
+"""Debian's docker-registry on loopback, and a builder that is not the client's engine."""
+
+import json
+import socketserver
+import subprocess
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx
+
+from support.containers import free_port, wait_for
+from vllm_images import debian, host_apt, paths
+from vllm_images.network import host_network
+
+MANIFESTS = "application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.v2+json"
+MAGIC = {b"\x28\xb5\x2f\xfd": "zstd", b"\x1f\x8b\x08\x00": "gzip"}
+
+
+@dataclass
+class Registry:
+    address: str
+    http: httpx.Client
+
+    def compressions(self, image):
+        """Each kind of layer in the image: its media type, and what its first bytes say that it is."""
+        name, _, tag = image.removeprefix(f"{self.address}/").partition(":")
+        manifest = self.http.get(f"/v2/{name}/manifests/{tag}", headers={"Accept": MANIFESTS})
+        kinds = set()
+        for layer in manifest.raise_for_status().json()["layers"]:
+            start = self.http.get(f"/v2/{name}/blobs/{layer['digest']}", headers={"Range": "bytes=0-3"})
+            kinds.add((layer["mediaType"], MAGIC.get(start.content)))
+        return kinds
+
+
+def _program():
+    tree = paths.state_dir() / "programs" / "registry"
+    with debian.locked(tree.parent):
+        if not tree.exists():
+            debian.unpack(host_network(), {host_apt.codename(): ["docker-registry"]}, tree)
+    return tree / "usr/bin/docker-registry"
+
+
+@contextmanager
+def loopback_registry(folder):
+    """Plain HTTP, which Docker accepts from loopback without being told to."""
+    address = f"127.0.0.1:{free_port()}"
+    settings = {
+        "version": "0.1",
+        "storage": {"filesystem": {"rootdirectory": str(folder / "blobs")}},
+        "http": {"addr": address},
+    }
+    (folder / "config.yml").write_text(json.dumps(settings))
+
+    def answers():
+        assert process.poll() is None, (folder / "log").read_text()
+        try:
+            return http.get("/v2/").is_success
+        except httpx.TransportError:
+            return False
+
+    with (
+        (folder / "log").open("w") as log,
+        httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=60) as http,
+        subprocess.Popen([_program(), "serve", folder / "config.yml"], stdout=log, stderr=log) as process,
+    ):
+        try:
+            wait_for(answers, 60, "the registry")
+            yield Registry(address, http)
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def remote_builder(client, worker, socket):
+    """A builder of `client` with buildx's remote driver. Debian has no buildkitd, so `worker`'s BuildKit serves."""
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            dial = worker.command("buildx", "dial-stdio", "--progress=quiet")
+            subprocess.run(
+                dial, env=worker.env, stdin=self.request, stdout=self.request, stderr=subprocess.DEVNULL
+            )
+
+    with socketserver.ThreadingUnixStreamServer(str(socket), Relay) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=[0.05]).start()
+        try:
+            yield client.run("buildx", "create", "--driver=remote", f"unix://{socket}").stdout.strip()
+        finally:
+            server.shutdown()
