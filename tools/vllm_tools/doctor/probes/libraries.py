@@ -1,4 +1,4 @@
-"""Every shared library of vLLM, torch and Triton finds what it links against."""
+"""Every shared library of vLLM, torch, Triton and OpenCV finds what it links against."""
 
 import os
 import re
@@ -14,13 +14,15 @@ from vllm_tools.doctor.context import Context, gpu_problem
 from vllm_tools.findings import Finding, capped, counted
 
 CHECK = "libraries"
-PACKAGES = ("vllm", "torch", "torchaudio", "torchcodec", "torchvision", "triton")
+# vLLM imports cv2 on every start.
+PACKAGES = ("vllm", "cv2", "torch", "torchaudio", "torchcodec", "torchvision", "triton")
 
 # The container runtime mounts these from the host.
 DRIVER = ("libcuda.so.1", "libnvidia-ml.so.1", "libnvcuvid.so.1")
 
 # Plugins that are loaded on demand, and whose owners carry on without them.
 OPTIONAL = {
+    "*/cv2/qt/*": "OpenCV's windows, in the builds that are not headless",
     "*/torchcodec/libtorchcodec_*[0-9].so": "one set per FFmpeg release; none loads without FFmpeg",
     "*/nvshmem_bootstrap_*": "NVSHMEM's launchers for MPI, PMI and OpenSHMEM clusters",
     "*/nvshmem_transport_*": "NVSHMEM's InfiniBand, libfabric and UCX transports",
