@@ -19,7 +19,7 @@ from vllm_images.paths import CONTEXT
 from vllm_tools.build.index import file_name, links, sha256
 from vllm_tools.plan.pins import Pin, read_lock
 from vllm_tools.plan.slices import later_slice, runtime_slices
-from vllm_tools.plan.wheelhouse import fit
+from vllm_tools.plan.wheelhouse import fitting_wheels
 
 MARKER = ".vllm-images-fetch"
 
@@ -31,21 +31,16 @@ class Downloader:
     folder: Path
     arch: str
 
-    def candidates(self, pin: Pin) -> list[str]:
-        """URLs of the pin's files that the image can use, best first."""
+    def candidates(self, pin: Pin, filename: str | None) -> list[str]:
+        """URLs of the pin's files that the image can use: wheels from the best fit down, then the sdist."""
         if pin.origin == "url":
             return [pin.url]
         page = self.client.get(f"{pin.url or self.index}/{pin.name}/", headers={"Accept": "text/html"})
         files = links(str(page.raise_for_status().url), page.text)
-        own = [
-            name for name in files if f"-{pin.version}-" in name or name.endswith(f"-{pin.version}.tar.gz")
-        ]
-        wheels = sorted((rank, name) for name in own if (rank := fit(name, self.arch)) is not None)
-        return [
-            files[name]
-            for name in [name for _, name in wheels] or own
-            if fit(name, self.arch) is not None or name.endswith(".gz")
-        ]
+        if filename:
+            return [url for name, url in files.items() if name == filename]
+        sdists = [name for name in files if name.endswith((f"-{pin.version}.tar.gz", f"-{pin.version}.zip"))]
+        return [files[name] for name in (*fitting_wheels(files, pin.version, self.arch), *sdists)]
 
     def download(self, url: str, hashes: tuple[str, ...]) -> bool:
         target = self.folder / file_name(url)
@@ -64,16 +59,9 @@ class Downloader:
         part.replace(target)
         return True
 
-    def get(self, pin: Pin, filename: str | None = None) -> None:
+    def get(self, pin: Pin, filename: str | None) -> None:
         try:
-            if filename:
-                page = self.client.get(
-                    f"{self.index}/{pin.name}/", headers={"Accept": "text/html"}
-                ).raise_for_status()
-                urls = [url for name, url in links(str(page.url), page.text).items() if name == filename]
-            else:
-                urls = self.candidates(pin)
-            if not any(self.download(url, pin.hashes) for url in urls):
+            if not any(self.download(url, pin.hashes) for url in self.candidates(pin, filename)):
                 raise UserError(
                     f"{pin.url or self.index} has no file of {pin.name} {pin.version} with a hash that the lock names.",
                     "The file is missing or damaged there. Repair it, or use another mirror.",
@@ -92,12 +80,10 @@ def _wanted(recipe: Recipe) -> list[tuple[Pin, str | None]]:
             pins += [pin for pin in later_slice(choices, choices.lock_folder / lock) if pin.name != "triton"]
     release = choices.release
     named = [release["sdist"]]
-    if "vllm" in choices.wheelhouse:
-        pass
-    elif choices.device == "cpu" and choices.kernels == "prebuilt":
+    if choices.vllm_origin == "index":
         index = f"{recipe.hosts['VLLM_INDEX']}/{release['release']}/cpu"
         pins.append(Pin("vllm", f"{release['release']}+cpu", (), "index", index))
-    else:
+    elif choices.vllm_origin == "pypi":
         named.append(release["wheels"][choices.arch])
     wanted: list[tuple[Pin, str | None]] = [
         (pin, None) for pin in dict.fromkeys(pins) if pin.origin != "wheelhouse"

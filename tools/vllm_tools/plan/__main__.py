@@ -60,7 +60,7 @@ def _write_vllm(choices: Choices, runtime: dict[str, str]) -> None:
     if own := choices.wheelhouse.get("vllm"):
         _take_wheel(own, PLAN / "vllm-download")
         download: dict[str, str] = {"origin": "wheelhouse"}
-    elif choices.kernels == "prebuilt" and choices.device == "cpu":
+    elif choices.vllm_origin == "index":
         index = f"{public_url('VLLM_INDEX', os.environ['VLLM_INDEX'])}/{release['release']}/cpu"
         download = {
             "origin": "index",

@@ -37,6 +37,13 @@ class Choices:
     def x86_cpu(self) -> bool:
         return self.device == "cpu" and self.arch == "x86_64"
 
+    @property
+    def vllm_origin(self) -> str:
+        """Where the vLLM wheel is downloaded from. A compiled one starts from PyPI's too."""
+        if "vllm" in self.wheelhouse:
+            return "wheelhouse"
+        return "index" if (self.device, self.kernels) == ("cpu", "prebuilt") else "pypi"
+
     def facts(self) -> dict[str, Any]:
         """The content of image.json."""
         # The list is for both architectures: what the tests install on this one is not left out.

@@ -1,11 +1,13 @@
 """Finds the wheels in a user's folder that fit the image."""
 
 import zipfile
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 from packaging import tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
 
 from vllm_tools.build.index import sha256
 from vllm_tools.errors import ToolError
@@ -36,6 +38,12 @@ def fit(filename: str, arch: str) -> int | None:
     except InvalidWheelFilename:
         return None
     return min((_ranks(arch)[tag] for tag in offered if tag in _ranks(arch)), default=None)
+
+
+def fitting_wheels(filenames: Iterable[str], version: str, arch: str) -> list[str]:
+    """The wheels of one version that the image can install, best first."""
+    ranked = sorted((rank, name) for name in filenames if (rank := fit(name, arch)) is not None)
+    return [name for _, name in ranked if parse_wheel_filename(name)[1] == Version(version)]
 
 
 def read_wheelhouse(folder: Path, arch: str) -> dict[str, Pin]:

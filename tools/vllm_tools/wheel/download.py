@@ -4,24 +4,12 @@ import shutil
 import sys
 import tarfile
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
-
-from packaging.utils import parse_wheel_filename
 
 from vllm_tools import errors
 from vllm_tools.build import index, network
-from vllm_tools.plan.wheelhouse import fit
+from vllm_tools.plan.wheelhouse import fitting_wheels
 from vllm_tools.wheel import OUT, SLICE, read_slice
-
-
-def best_wheel(filenames: Iterable[str], project: str, version: str, arch: str) -> str | None:
-    ranked = [(rank, name) for name in filenames if (rank := fit(name, arch)) is not None]
-    wanted = (project, version)
-    return next(
-        (name for _, name in sorted(ranked) if tuple(map(str, parse_wheel_filename(name)[:2])) == wanted),
-        None,
-    )
 
 
 def _from_pypi(file: dict[str, str], folder: Path) -> Path:
@@ -43,12 +31,15 @@ def _wheel(plan: dict[str, str]) -> None:
         _from_pypi(plan, OUT)
     else:
         files = index.list_files(plan["url"], "vllm")
-        if not (name := best_wheel(files, "vllm", plan["version"], plan["arch"])):
+        names = [
+            name for name in fitting_wheels(files, plan["version"], plan["arch"]) if name.startswith("vllm-")
+        ]
+        if not names:
             raise errors.ToolError(
                 f"{plan['url']} has no wheel of vllm {plan['version']} for {plan['arch']}",
                 "check VLLM_INDEX, or put a vLLM wheel in the wheelhouse",
             )
-        index.download(files[name], OUT, None)
+        index.download(files[names[0]], OUT, None)
 
 
 def main() -> None:
