@@ -105,7 +105,7 @@ def test_openai_harmony_over_oss_harmony_is_caught(engine, hosts, default_image,
     before = engine.inspect_image(default_image)["Id"]
     done = vllm_images("build", "--tag", default_image, "--wheelhouse", tmp_path, env=hosts.environment)
     message = fails(done)
-    for name in ("gate", "openai-harmony", "oss-harmony", "openai_harmony/__init__.py"):
+    for name in ("gate", "openai-harmony", "oss-harmony", "openai_harmony/openai_harmony.abi3.so"):
         assert name in message
     assert engine.inspect_image(default_image)["Id"] == before
 

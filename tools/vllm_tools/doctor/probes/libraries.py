@@ -24,6 +24,7 @@ DRIVER = ("libcuda.so.1", "libnvidia-ml.so.1", "libnvcuvid.so.1")
 OPTIONAL = {
     "*/cv2/qt/*": "OpenCV's windows, in the builds that are not headless",
     "*/torchcodec/libtorchcodec_*[0-9].so": "one set per FFmpeg release; none loads without FFmpeg",
+    "*/torchcodec/libtorchcodec_heic.so": "HEIC images, for which torchcodec asks for libheif when it meets one",
     "*/nvshmem_bootstrap_*": "NVSHMEM's launchers for MPI, PMI and OpenSHMEM clusters",
     "*/nvshmem_transport_*": "NVSHMEM's InfiniBand, libfabric and UCX transports",
     "*/libcufile_rdma.so*": "GPUDirect Storage over InfiniBand",
