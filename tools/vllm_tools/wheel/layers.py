@@ -12,9 +12,14 @@ from vllm_tools.wheel import OUT
 HEADERS = {".cu", ".cuh", ".h", ".hpp", ".inl"}
 
 
-def _is_binary(path: Path) -> bool:
+def _move_to_layer(path: Path) -> None:
     with path.open("rb") as file:
-        return path.suffix in HEADERS or file.read(4) == b"\x7fELF"
+        compiled = file.read(4) == b"\x7fELF"
+    layer = "binaries" if compiled or path.suffix in HEADERS else "python"
+    if layer == "binaries":
+        # The same modes whoever packed the wheel, or a patched wheel would not share this layer.
+        path.chmod(0o755 if compiled else 0o644)
+    os.renames(path, OUT / layer / path.relative_to("/"))
 
 
 def main() -> None:
@@ -31,7 +36,7 @@ def main() -> None:
     recorded = Record(next(SITE.glob("vllm-*.dist-info"))).paths()
     (OUT / "binaries").mkdir(parents=True)
     for path in sorted({*recorded, *SITE.rglob("*.pyc"), LOCK_DIR / "vllm.txt"}):
-        os.renames(path, OUT / ("binaries" if _is_binary(path) else "python") / path.relative_to("/"))
+        _move_to_layer(path)
 
 
 if __name__ == "__main__":
