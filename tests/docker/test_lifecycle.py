@@ -119,9 +119,8 @@ def test_two_servers_share_a_cache_that_was_killed_during_compilation(
 
     # --shutdown-timeout lets a running request finish.
     with secure.client() as client:
-        stream = client.completions.create(
-            model=serving.MODEL, prompt="Once", max_tokens=200, stream=True, extra_body={"ignore_eos": True}
-        )
+        endless = {"max_tokens": 200, "stream": True, "extra_body": {"ignore_eos": True}}
+        stream = client.chat.completions.create(model=serving.MODEL, **serving.QUESTION, **endless)
         next(stream)
         secure.container.kill("SIGTERM")
         assert [chunk.choices[0].finish_reason for chunk in stream][-1] == "length"

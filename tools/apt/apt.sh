@@ -68,7 +68,8 @@ install)
     mapfile -t wanted < <(packages "$2")
     apt upgrade "${wanted[@]}"
     find / -xdev -type f -perm /6000 -exec chmod a-s {} +
-    rm -f /var/log/{dpkg,alternatives,fontconfig}.log /var/cache/ldconfig/aux-cache /var/cache/debconf/*-old /var/lib/dpkg/*-old
+    rm -f /var/log/{dpkg,alternatives,fontconfig}.log /var/cache/{apt/*.bin,debconf/*-old,ldconfig/aux-cache}
+    rm -f /var/lib/dpkg/*-old
     ;;
 source)
     if [[ -d $offline ]]; then

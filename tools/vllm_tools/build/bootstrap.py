@@ -25,6 +25,8 @@ def main() -> None:
             "--target",
             scratch,
         ]
+        # With its own trust store, this pip cannot reach a TLS index that is named by its IP address.
+        options.append("--use-deprecated=legacy-certs")
         environment = os.environ | {"PYTHONPATH": index.pip_wheel()}
         if subprocess.run([*pip, *options, "-r", sys.argv[1]], env=environment).returncode:
             raise errors.ToolError("pip could not install uv", "see pip's message above")
