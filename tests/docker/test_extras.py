@@ -121,8 +121,8 @@ def test_whisper_loaded_by_runais_streamer_transcribes_a_recording(extras_image,
         extras_image, DOWNLOAD_WHISPER, 900, user="0", volumes=volumes, **hub_options
     )
     assert download.code == 0, download.output
-    options = ["--load-format=runai_streamer", "--enforce-eager", "--dtype=float32", "--max-num-seqs=2"]
-    command = [WHISPER, "--kv-cache-memory-bytes=256M", *options]
+    options = ["--load-format=runai_streamer", "--enforce-eager", "--dtype=float32"]
+    command = [WHISPER, "--kv-cache-memory-bytes=256M", "--max-num-batched-tokens=2048", *options]
     server = start(containers, containers.derive(extras_image, RECORD), command)
     wait_until_serving(server)
     assert "Loading safetensors using Runai Model Streamer" in log(server)
@@ -138,8 +138,14 @@ class TestOneModelInTwoContainers:
     def nodes(cls, extras_image, engine, client, hub_options):
         with Containers(engine, client) as containers:
             download_model(containers, extras_image, hub_options)
-            command = [MODEL, *SMALL, "--enforce-eager", "--pipeline-parallel-size=2", "--nnodes=2"]
-            command.append("--master-addr=127.0.0.1")
+            # With a KV cache size, an eager vLLM skips the warm-up that the second stage needs.
+            small = [
+                "--max-model-len=256",
+                "--dtype=float32",
+                "--gpu-memory-utilization=0.15",
+                "--enforce-eager",
+            ]
+            command = [MODEL, *small, "--pipeline-parallel-size=2", "--nnodes=2", "--master-addr=127.0.0.1"]
             first = start(containers, extras_image, [*command, "--node-rank=0"])
             second = start(containers, extras_image, [*command, "--node-rank=1", "--headless"], first)
             wait_until_serving(first, second)
