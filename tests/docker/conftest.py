@@ -6,7 +6,9 @@ from contextlib import closing
 import pytest
 
 import docker
+from support import builds
 from support.containers import Containers
+from support.stand_ins import upstream_hosts
 from vllm_images import engine as engines
 from vllm_images import hub, network
 from vllm_images.errors import UserError
@@ -117,3 +119,11 @@ def hub_options():
         bundle = str(network.shared_bundle(host.ca_file))
         options["mounts"].append(docker.types.Mount(hub.CA_IN_CONTAINER, bundle, "bind", read_only=True))
     return options
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory, engine):
+    """Loopback stand-ins of the upstream hosts, with a tiny lock."""
+    with upstream_hosts(tmp_path_factory.mktemp("hosts")) as served:
+        served.environment = builds.with_local_base(served.environment)
+        yield served

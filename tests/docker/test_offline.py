@@ -10,7 +10,6 @@ from support import builds
 from support.command import command_line, fails, succeeds, vllm_images
 from support.index import serve_index
 from support.self_signed import write_certificate
-from support.stand_ins import upstream_hosts
 from vllm_images.network import host_network
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
@@ -19,13 +18,6 @@ EVERY_FILE = r"""
 find / -xdev \( -path /etc/hosts -o -path /etc/hostname -o -path /etc/resolv.conf \) -prune -o \
     \( -type f -exec sha256sum {} + -o -true \) -printf '%p %y %m %U:%G %l\n' | sort
 """
-
-
-@pytest.fixture(scope="module")
-def hosts(tmp_path_factory, engine):
-    with upstream_hosts(tmp_path_factory.mktemp("hosts")) as served:
-        served.environment = builds.with_local_base(served.environment)
-        yield served
 
 
 @pytest.fixture(scope="module")

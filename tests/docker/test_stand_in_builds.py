@@ -3,6 +3,7 @@
 The stand-in triton is not triton-cpu: it shows that a wheel of that name survives, not that Triton runs.
 """
 
+import json
 import shutil
 import subprocess
 import sys
@@ -27,13 +28,6 @@ site = pathlib.Path(sysconfig.get_path("purelib"))
 files = [path for path in site.glob("triton/**/*") if path.is_file() and path.suffix != ".pyc"]
 print(json.dumps({str(path.relative_to(site)): path.read_text() for path in files}))
 """
-
-
-@pytest.fixture(scope="module")
-def hosts(tmp_path_factory, engine):
-    with upstream_hosts(tmp_path_factory.mktemp("hosts")) as served:
-        served.environment = builds.with_local_base(served.environment)
-        yield served
 
 
 @pytest.fixture(scope="module")
@@ -171,3 +165,25 @@ def test_a_bad_patch_and_unmet_requirements_stop_before_the_wheel(hosts, contain
     message = fails(vllm_images("build", "--tag", tag, "--patch", patch, env=hosts.environment))
     assert "transformers" in message
     assert f"vllm-images lock {RELEASE} --source" in message
+
+
+@pytest.mark.slow
+def test_with_adds_a_package_under_the_pins_and_refuses_to_move_one(hosts, containers):
+    image = builds.build(containers, "--with", "six>=1.16; python_version > '3'", env=hosts.environment)
+    assert "six" in builds.installed(containers, image)
+    message = fails(vllm_images("build", "--tag", image, "--with", "packaging==23.2", env=hosts.environment))
+    assert f"vllm-images lock {RELEASE} --upgrade-package packaging==23.2" in message
+
+
+@pytest.mark.slow
+def test_the_bare_dockerfile_picks_its_defaults_for_pypi(engine, containers):
+    tag = builds.new_tag(containers)
+    command = builds.printed_command("--tag", tag, env=builds.with_local_base({}))
+    chosen = tuple(f"--build-arg={name}=" for name in ("RELEASE", "KERNELS", "CPU_ISA", "TRITON_CPU"))
+    succeeds(
+        builds.run_docker(
+            engine, [*(word for word in command if not word.startswith(chosen)), "--target=plan"]
+        )
+    )
+    facts = json.loads(containers.run(tag, ["cat", "/plan/image.json"]).stdout)
+    assert (facts["release"], facts["triton_cpu"], len(facts["cpu_isa"])) == ("0.33.0", False, 3)

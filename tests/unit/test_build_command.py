@@ -50,6 +50,11 @@ def test_a_pushed_image_runs_on_any_cpu():
     assert build_arguments("--push", "--tag", "example.com/vllm")["CPU_ISA"] == "all"
 
 
+def test_a_refresh_is_kept_for_later_builds():
+    assert "REFRESH" not in build_arguments()
+    assert build_arguments("--refresh")["REFRESH"] == build_arguments()["REFRESH"]
+
+
 def test_users_text_stays_one_argument():
     requirement = "timm>=1,<2; os_name != '$(reboot)'"
     assert build_arguments("--with", requirement, "--with", "gguf")["WITH"] == f"gguf\n{requirement}"
