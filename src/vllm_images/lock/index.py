@@ -1,7 +1,6 @@
 """vLLM's own files on the package index: listing them, and downloading a release's sdist."""
 
 import difflib
-import hashlib
 import tempfile
 from dataclasses import dataclass
 from html.parser import HTMLParser
@@ -15,6 +14,7 @@ from packaging.version import Version
 from vllm_images import paths
 from vllm_images.errors import UserError
 from vllm_images.network import Network, explain
+from vllm_tools.build.index import sha256
 
 _JSON = "application/vnd.pypi.simple.v1+json"
 
@@ -97,7 +97,7 @@ class Index:
     def download(self, file: File) -> Path:
         """The file in the state folder, checked against the index's hash on every use."""
         target = paths.state_dir() / "sdists" / Path(file.filename).name
-        if target.is_file() and _sha256(target) == file.sha256:
+        if target.is_file() and sha256(target) == file.sha256:
             return target
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
@@ -111,7 +111,7 @@ class Index:
                     out.writelines(response.raise_for_status().iter_bytes())
             except httpx.HTTPError as error:
                 raise explain(file.url, error) from error
-            if (found := _sha256(partial)) != file.sha256:
+            if (found := sha256(partial)) != file.sha256:
                 raise UserError(
                     f"{file.filename} arrived with sha256 {found}, but the index lists {file.sha256}.",
                     "Run the command again. If it happens twice, the mirror's copy is damaged.",
@@ -126,8 +126,3 @@ class Index:
                 "Point PYPI_INDEX at an index that publishes hashes.",
             )
         return file
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
