@@ -85,7 +85,9 @@ def test_without_stripping_the_generic_triton_wins_and_the_gate_stops_the_build(
     tag = builds.new_tag(containers)
     options = ("--target", "vllm-test", "--wheelhouse", wheelhouse, "--tag", tag)
     command = builds.printed_command(*options, env=hosts.environment)
-    done = builds.run_docker(engine, [*command, f"--file={tmp_path / 'Dockerfile'}"])
+    # A cached step prints nothing, and uv's report is read below.
+    command += [f"--file={tmp_path / 'Dockerfile'}", "--no-cache-filter=test-packages"]
+    done = builds.run_docker(engine, command)
     assert done.returncode != 0
     assert "- triton==3.8.1+cpu" in done.stderr
     assert "+ triton==3.8.0\n" in done.stderr
