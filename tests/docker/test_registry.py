@@ -191,8 +191,8 @@ def test_two_builds_from_one_offline_folder_have_one_digest(build, offline, work
     # With the containerd store, an image's ID is the digest of its manifest.
     assert once["Id"] == twice["Id"]
     assert run(worker, "twice", "vllm") == "stand-in vLLM\n"
-    said = succeeds(build(worker, "--offline", offline, "--push", "--tag", f"{registry.address}/vllm:same"))
-    assert f"/vllm:same@{once['Id']}" in said
+    succeeds(build(worker, "--offline", offline, "--push", "--tag", f"{registry.address}/vllm:same"))
+    assert registry.manifest(f"{registry.address}/vllm:same").headers["Docker-Content-Digest"] == once["Id"]
 
 
 def test_bake_pushes_zstd_and_exports_its_cache(environment, registry, worker, tmp_path):

@@ -22,12 +22,15 @@ class Registry:
     address: str
     http: httpx.Client
 
+    def manifest(self, image):
+        name, _, tag = image.removeprefix(f"{self.address}/").partition(":")
+        return self.http.get(f"/v2/{name}/manifests/{tag}", headers={"Accept": MANIFESTS}).raise_for_status()
+
     def compressions(self, image):
         """Each kind of layer in the image: its media type, and what its first bytes say that it is."""
-        name, _, tag = image.removeprefix(f"{self.address}/").partition(":")
-        manifest = self.http.get(f"/v2/{name}/manifests/{tag}", headers={"Accept": MANIFESTS})
+        name = image.removeprefix(f"{self.address}/").partition(":")[0]
         kinds = set()
-        for layer in manifest.raise_for_status().json()["layers"]:
+        for layer in self.manifest(image).json()["layers"]:
             start = self.http.get(f"/v2/{name}/blobs/{layer['digest']}", headers={"Range": "bytes=0-3"})
             kinds.add((layer["mediaType"], MAGIC.get(start.content)))
         return kinds

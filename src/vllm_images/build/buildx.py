@@ -96,17 +96,13 @@ def _fields(*fields: str) -> str:
     return line.getvalue()
 
 
-def _repeatable(recipe: Recipe, builder: Builder) -> bool:
-    return builder.full_exporter and "SOURCE_DATE_EPOCH" in recipe.arguments
-
-
 @contextmanager
 def via_archive(recipe: Recipe, target: str, builder: Builder, engine: Engine) -> Iterator[Path | None]:
-    """Where a build is to write its image, which is loaded afterwards. None if it can go into the engine directly.
+    """Where a build is to write its image, which is then loaded and pushed. None if it needs no such detour.
 
     Docker 26 unpacks every image that it builds and stores, which BuildKit refuses when it rewrites timestamps.
     """
-    if recipe.request.push or target not in IMAGE_TARGETS or not _repeatable(recipe, builder):
+    if target not in IMAGE_TARGETS or not (builder.full_exporter and "SOURCE_DATE_EPOCH" in recipe.arguments):
         yield None
         return
     paths.state_dir().mkdir(parents=True, exist_ok=True)
@@ -114,6 +110,8 @@ def via_archive(recipe: Recipe, target: str, builder: Builder, engine: Engine) -
         archive = Path(folder, "image.tar")
         yield archive
         engine.run("load", "--input", str(archive))
+        for tag in recipe.tags(target) if recipe.request.push else ():
+            ui.say(engine.run("push", tag).stdout.splitlines()[-1])
 
 
 def _output(recipe: Recipe, target: str, builder: Builder, archive: Path | None) -> list[str]:
@@ -124,8 +122,6 @@ def _output(recipe: Recipe, target: str, builder: Builder, archive: Path | None)
         fields = ["type=oci", f"dest={archive}", *ZSTD, REWRITE]
     elif request.push:
         fields = ["type=image", "push=true", *(ZSTD if builder.full_exporter else ())]
-        if _repeatable(recipe, builder):
-            fields += [REWRITE, "store=false"]
     else:
         fields = ["type=image" if builder.in_engine else "type=docker"]
     options = [f"--tag={tag}" for tag in recipe.tags(target)]
