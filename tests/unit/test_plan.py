@@ -49,7 +49,7 @@ def test_upstream_takes_each_wheel_from_its_own_host(plan):
 
 def test_the_next_cuda_release_keeps_the_torch_and_nvidia_slices(plan):
     old, new = (runtime_slices(plan(CUDA | {"RELEASE": release}), HOSTS) for release in ("0.33.0", "0.35.0"))
-    for name in ("nvidia-dnn", "nvidia-math", "torch"):
+    for name in ("nvidia-dnn", "nvidia-math", "torch", "nvidia-compilers"):
         assert old[name] == new[name] != []
 
 

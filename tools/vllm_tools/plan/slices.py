@@ -11,14 +11,15 @@ from vllm_tools.build.network import public_url
 from vllm_tools.plan.choices import Choices
 from vllm_tools.plan.pins import Pin, read_lock
 
-# The first match wins. The order of layers is the Dockerfiles'. The two NVIDIA groups hold only what torch pins,
-# so they change only when torch does.
+# The first match wins. The order of layers is the Dockerfiles'. The first two hold only what torch pins, so they
+# change only when torch does. FlashInfer moves with nearly every vLLM release, and NVIDIA's compilers seldom do.
 LAYERS = {
     "nvidia-dnn": r"nvidia-(cudnn|cusparselt|nccl|nvshmem)-cu\d+",
     "nvidia-math": r"nvidia-(cublas|cufft|cufile|curand|cusolver|cusparse|nvjitlink|nvtx|cuda-(cupti|nvrtc|runtime))",
     "torch": r"torch",
     "triton": r"triton",
-    "gpu-kernels": r"(nvidia|flashinfer|humming|quack|tilelang|tokenspeed|apache-tvm)(-.*)?",
+    "nvidia-compilers": r"nvidia-.*",
+    "gpu-kernels": r"(flashinfer|humming|quack|tilelang|tokenspeed|apache-tvm)(-.*)?",
     "dependencies": r".*",
 }
 
@@ -28,7 +29,7 @@ def _layer(pin: Pin, device: str) -> str:
     # PyPI's torch pins its Triton, so on CUDA the two change together.
     if pin.origin == "index" or (layer, device) == ("triton", "cuda"):
         return "torch"
-    return "dependencies" if layer == "gpu-kernels" and device == "cpu" else layer
+    return "dependencies" if layer in ("nvidia-compilers", "gpu-kernels") and device == "cpu" else layer
 
 
 def triton_cpu_url(release: Mapping[str, Any], hosts: Mapping[str, str]) -> str:
