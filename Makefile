@@ -10,7 +10,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-dep
 export DEVICE MODEL RELEASE SOURCES
 CHOICES = --device "$$DEVICE" $${RELEASE:+--release "$$RELEASE"}
 
-.PHONY: help serve images test test-full lint unit container-tests env host-locks
+.PHONY: help serve images test test-full bench lint unit container-tests env host-locks
 
 help: ## Show this list. Variables: DEVICE=cpu|cuda, MODEL, RELEASE, SOURCES=auto|upstream|pypi
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -27,6 +27,9 @@ test-full: lint unit ## Both devices, with the slow tests
 	$(BIN)/pytest tests/network
 	$(MAKE) container-tests DEVICE=cpu SELECT=
 	$(MAKE) container-tests DEVICE=cuda SELECT=
+
+bench: $(BIN)/pytest ## Measure our images beside a plain baseline. BENCH=--help lists the options
+	PYTHONPATH=benchmarks:tests $(BIN)/python -m side_by_side $(BENCH)
 
 lint: $(BIN)/pytest ## ruff, mypy and hadolint
 	$(BIN)/ruff check

@@ -1,0 +1,72 @@
+"""Build a plain baseline, measure it beside our images, and write a table and a chart."""
+
+import argparse
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from side_by_side import chart, compiling, layers, pulling, results, serving
+from side_by_side.images import CPU, build_baseline, scratch_tag
+from vllm_images import ui
+from vllm_images.build import build
+from vllm_images.engine import connect
+from vllm_images.errors import UserError
+from vllm_tools.errors import ToolError
+
+SIDE_BY_SIDE = {
+    "eager": serving.eager,
+    "compiled": serving.compiled,
+    "pull": pulling.measure,
+    "sizes": layers.sizes,
+    "rebuilds": layers.rebuilds,
+}
+PARTS = ["compile", *SIDE_BY_SIDE, "cuda"]
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("make bench BENCH=", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="default: all of them")
+    parser.add_argument("--rounds", type=int, default=3, help="how often each side is measured")
+    parser.add_argument("--from-source", action="store_true", help="also compile vLLM's own way: an hour")
+    parser.add_argument("--output", type=Path, default=Path("dist/bench"), help="other parts' results stay")
+    options = parser.parse_args(words)
+    if options.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    return options
+
+
+def run(options: argparse.Namespace) -> None:
+    engine = connect()
+    options.output.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+
+        @cache
+        def both() -> tuple[str, str]:
+            ours, baseline = (stack.enter_context(scratch_tag(engine)) for _ in range(2))
+            build(replace(CPU, tag=ours))
+            ui.say("Building the baseline")
+            build_baseline(engine, ours, baseline)
+            return ours, baseline
+
+        for part in options.only:
+            ui.say(f"Measuring: {part}")
+            if part == "compile":
+                figures = compiling.measure(engine, options.from_source)
+            elif part == "cuda":
+                figures = layers.cuda(engine)
+            else:
+                figures = SIDE_BY_SIDE[part](engine, *both(), options.rounds)
+            print(results.table(figures), flush=True)
+            everything = results.keep(options.output / "results.json", part, figures)
+            (options.output / "table.md").write_text(results.table(everything))
+            (options.output / "chart.svg").write_text(chart.draw(everything))
+    ui.say(f"The samples, the table and the chart are in {options.output}.")
+
+
+if __name__ == "__main__":
+    try:
+        run(parse(sys.argv[1:]))
+    except (UserError, ToolError) as error:
+        sys.exit(f"error: {error}")

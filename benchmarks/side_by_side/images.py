@@ -1,0 +1,51 @@
+"""Builds the images that are compared."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from uuid import uuid4
+
+from vllm_images.build import build, buildx, with_base
+from vllm_images.build.failures import explain_failure
+from vllm_images.build.progress import follow
+from vllm_images.build.recipe import make_recipe
+from vllm_images.build.request import WHEEL_TARGET, Request
+from vllm_images.engine import Engine
+from vllm_images.network import host_network
+
+DOCKERFILE = Path(__file__).with_name("Dockerfile")
+# The baseline is made of the same wheels, and only this row's are all on PyPI or compiled here.
+CPU = Request(sources="pypi")
+
+
+@contextmanager
+def scratch_tag(engine: Engine) -> Iterator[str]:
+    tag = f"vllm-images-bench-{uuid4().hex[:12]}"
+    try:
+        yield tag
+    finally:
+        engine.run("image", "rm", "--force", tag, check=False)
+
+
+def build_reference(engine: Engine, stage: str, tag: str, contexts: dict[str, str]) -> None:
+    """Build a stage of the benchmark's own Dockerfile, with the base, mirrors and secrets of ours."""
+    builder = buildx.inspect_builder(engine, None)
+    recipe = make_recipe(replace(CPU, tag=tag), host_network(), engine.info["Architecture"])
+    recipe = with_base(recipe, engine, builder)
+    recipe.contexts.update(contexts)
+    options = [*buildx.arguments(recipe, "vllm-openai", builder), f"--file={DOCKERFILE}", f"--target={stage}"]
+    environment = engine.env | {buildx.NETRC_VARIABLE: recipe.network.netrc}
+    code, log = follow(engine.command(*options), environment, False)
+    if code:
+        raise explain_failure(log)
+
+
+def build_baseline(engine: Engine, ours: str, tag: str) -> None:
+    lock = "cd /opt/vllm-images/lock && cat $(ls | grep -vx vllm.txt) | cut -d ' ' -f 1"
+    pins = engine.run("run", "--rm", "--pull=never", "--network=none", ours, "sh", "-c", lock).stdout
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "lock.txt").write_text(pins)
+        build(replace(CPU, targets=[WHEEL_TARGET], output=Path(folder)))
+        build_reference(engine, "baseline", tag, {"wheels": folder})

@@ -1,0 +1,80 @@
+"""Sizes, and what a rebuild or the next release adds to them."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from uuid import uuid4
+
+from side_by_side.images import CPU, scratch_tag
+from side_by_side.results import Figure
+from vllm_images import paths
+from vllm_images.build import build
+from vllm_images.engine import Engine
+
+GB, MB = 10**9, 10**6
+
+
+def layers(engine: Engine, image: str) -> list[tuple[str, int]]:
+    """Each layer's digest and bytes, from the base up."""
+    digests = engine.run("inspect", '--format={{join .RootFS.Layers " "}}', image).stdout.split()
+    history = engine.run("history", "--human=false", "--format={{.Size}} {{.CreatedBy}}", image).stdout
+    rows = [line.split() for line in reversed(history.splitlines())]
+    sizes = [int(row[0]) for row in rows if row[0] != "0" or row[1:2] in (["RUN"], ["COPY"], ["WORKDIR"])]
+    return list(zip(digests, sizes, strict=True))
+
+
+def new_bytes(engine: Engine, old: str, new: str) -> int:
+    """An engine stores a layer again when any layer below it differs."""
+    before, after = layers(engine, old), layers(engine, new)
+    shared = next((n for n, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), len(before))
+    return sum(size for _, size in after[shared:])
+
+
+def _sizes(engine: Engine, image: str) -> list[float]:
+    return [size / GB for _, size in layers(engine, image)]
+
+
+def sizes(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figure]:
+    own, plain = _sizes(engine, ours), _sizes(engine, baseline)
+    return [
+        Figure("CPU image on disk", "GB", limit=5.5, ours=[sum(own)], baseline=[sum(plain)]),
+        Figure("CPU image, largest layer", "GB", limit=2.5, ours=[max(own)], baseline=[max(plain)]),
+    ]
+
+
+def _timed_command(*options: str) -> float:
+    command = [sys.executable, "-m", "vllm_images.cli", "build", f"--sources={CPU.sources}", *options]
+    began = time.monotonic()
+    subprocess.run(command, check=True)
+    return time.monotonic() - began
+
+
+def rebuilds(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figure]:
+    same = Figure("Rebuild, nothing changed", "s", limit=5)
+    patched = Figure("Rebuild after a Python patch", "s", limit=60)
+    added = Figure("New layers after a Python patch", "MB", limit=200)
+    for _ in range(rounds):
+        same.ours.append(_timed_command("--tag", ours))
+        with scratch_tag(engine) as tag, tempfile.TemporaryDirectory() as folder:
+            patch = Path(folder, "new.patch")
+            patch.write_text(f"--- /dev/null\n+++ b/vllm/stamp.py\n@@ -0,0 +1 @@\n+STAMP = '{uuid4()}'\n")
+            patched.ours.append(_timed_command("--tag", tag, "--patch", str(patch)))
+            added.ours.append(new_bytes(engine, ours, tag) / MB)
+    return [same, patched, added]
+
+
+def cuda(engine: Engine) -> list[Figure]:
+    releases = paths.locked_releases()
+    with scratch_tag(engine) as old, scratch_tag(engine) as new:
+        for tag, release in ((old, releases[0]), (new, releases[-1])):
+            build(replace(CPU, device="cuda", release=release, tag=tag))
+        own = _sizes(engine, new)
+        move = f"CUDA image, new layers from {releases[0]} to {releases[-1]}"
+        return [
+            Figure("CUDA image on disk", "GB", limit=9.6, ours=[sum(own)]),
+            Figure("CUDA image, largest layer", "GB", limit=2.5, ours=[max(own)]),
+            Figure(move, "GB", ours=[new_bytes(engine, old, new) / GB]),
+        ]

@@ -1,0 +1,76 @@
+"""One vLLM server, timed from `docker run` to its first token."""
+
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from uuid import uuid4
+
+import httpx
+
+from vllm_images.engine import Engine
+from vllm_images.errors import UserError
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLAGS = ["--max-model-len=1024", "--kv-cache-memory-bytes=256M", "--dtype=float32"]
+VARIABLES = ["HF_HOME=/models", "HF_HUB_OFFLINE=1", "VLLM_NO_USAGE_STATS=1", "VLLM_HOST_IP=127.0.0.1"]
+TOKENS = 64
+START_SECONDS = 1200
+
+
+@dataclass
+class Server:
+    http: httpx.Client
+    first_token: float = 0.0
+
+    def generate(self, tokens: int) -> int:
+        # A new prompt each time, so that the prefix cache serves none of it.
+        request = {"prompt": f"{uuid4().int % 10**6:06}: once upon a time", "max_tokens": tokens}
+        reply = self.http.post("/v1/completions", json=request | {"ignore_eos": True, "temperature": 0})
+        return int(reply.raise_for_status().json()["usage"]["completion_tokens"])
+
+    def tokens_a_second(self, clients: int) -> float:
+        with ThreadPoolExecutor(clients) as pool:
+            list(pool.map(self.generate, [8] * clients))
+            began = time.monotonic()
+            return sum(pool.map(self.generate, [TOKENS] * clients)) / (time.monotonic() - began)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def serve(engine: Engine, image: str, options: Sequence[str], flags: Sequence[str] = ()) -> Iterator[Server]:
+    """`options` are Docker's, and must mount the model's cache at /models."""
+    name, port = f"vllm-images-bench-{uuid4().hex[:12]}", _free_port()
+    docker = ["--detach", f"--name={name}", "--pull=never", "--network=host", "--shm-size=1g", *options]
+    docker += [f"--env={variable}" for variable in VARIABLES]
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as http:
+            server, began = Server(http), time.monotonic()
+            engine.run("run", *docker, image, MODEL, "--host=127.0.0.1", f"--port={port}", *FLAGS, *flags)
+            _first_token(server, engine, name, began + START_SECONDS)
+            server.first_token = time.monotonic() - began
+            yield server
+    finally:
+        engine.run("rm", "--force", "--volumes", name, check=False)
+
+
+def _first_token(server: Server, engine: Engine, name: str, deadline: float) -> None:
+    attempt = 0
+    while time.monotonic() < deadline:
+        try:
+            server.generate(1)
+            return
+        except httpx.ConnectError:
+            time.sleep(0.2)
+        attempt += 1
+        if attempt % 25 == 0 and not engine.run("ps", "--quiet", f"--filter=name={name}").stdout:
+            break
+    said = engine.run("logs", "--tail=30", name)
+    raise UserError(f"The server gave no token:\n{said.stdout}{said.stderr}", "Put right what it reports.")

@@ -1,0 +1,92 @@
+"""Time to the first token, and tokens a second."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from side_by_side.results import Figure
+from side_by_side.server import MODEL, serve
+from vllm_images import hub, ui
+from vllm_images.engine import Engine
+from vllm_images.network import host_network, shared_bundle
+from vllm_images.serve_plan import mount
+
+CLIENTS = {1: "1 client", 8: "8 clients"}
+SAMPLES = 2
+DOWNLOAD = f"""
+from huggingface_hub import snapshot_download
+snapshot_download({MODEL!r}, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+"""
+
+
+@contextmanager
+def _volume(engine: Engine, target: str) -> Iterator[str]:
+    """The option that mounts a new volume."""
+    name = engine.run("volume", "create").stdout.strip()
+    try:
+        yield mount("volume", name, target)
+    finally:
+        engine.run("volume", "rm", name, check=False)
+
+
+@contextmanager
+def downloaded_model(engine: Engine, image: str) -> Iterator[str]:
+    network = host_network()
+    variables = hub.container_variables(network, os.environ) | {"HF_HOME": "/models"}
+    with _volume(engine, "/models") as models:
+        options = ["--rm", "--pull=never", "--network=host", "--user=0", models]
+        options += [f"--env={name}" for name in variables]
+        if network.ca_file:
+            options.append(mount("bind", shared_bundle(network.ca_file), hub.CA_IN_CONTAINER, "readonly"))
+        Engine(engine.docker, engine.env | variables).run("run", *options, image, "python", "-c", DOWNLOAD)
+        yield f"{models},readonly"
+
+
+def eager(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figure]:
+    figure = Figure("First token, eager, empty cache", "s", target=0.75)
+    with downloaded_model(engine, ours) as models:
+        for image in (baseline, ours):  # Both then start with their files in the page cache.
+            imports = ["--entrypoint=python", image, "-c", "import vllm.entrypoints.cli.serve"]
+            engine.run("run", "--rm", "--pull=never", "--network=none", *imports)
+        for _ in range(rounds):
+            with serve(engine, baseline, [models], ["--enforce-eager"]) as server:
+                figure.baseline.append(server.first_token)
+            with (
+                _volume(engine, "/cache") as cache,
+                serve(engine, ours, [models, cache], ["--enforce-eager"]) as server,
+            ):
+                figure.ours.append(server.first_token)
+            ui.say(f"  eager: baseline {figure.baseline[-1]:.0f} s, ours {figure.ours[-1]:.0f} s")
+    return [figure]
+
+
+def compiled(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figure]:
+    start = Figure("First token, compiled, our cache warm", "s", target=0.6)
+    first = Figure("First token, compiled, empty cache", "s")
+    speeds = {
+        clients: Figure(f"Tokens a second, {words}", "", target=1.0, more_is_better=True)
+        for clients, words in CLIENTS.items()
+    }
+    with downloaded_model(engine, ours) as models, _volume(engine, "/cache") as cache:
+        with serve(engine, ours, [models, cache]) as server:
+            first.ours.append(server.first_token)
+        for _ in range(rounds):
+            for side, image, options in (("baseline", baseline, [models]), ("ours", ours, [models, cache])):
+                with serve(engine, image, options) as server:
+                    start.add(side, server.first_token)
+                    for clients, figure in speeds.items():
+                        figure.add(side, *(server.tokens_a_second(clients) for _ in range(SAMPLES)))
+            ui.say(f"  compiled: baseline {start.baseline[-1]:.0f} s, ours {start.ours[-1]:.0f} s")
+        first.baseline = start.baseline
+        return [first, start, *speeds.values(), *_preloads(engine, ours, [models, cache], speeds)]
+
+
+def _preloads(engine: Engine, ours: str, options: list[str], speeds: dict[int, Figure]) -> Iterator[Figure]:
+    """Our image with one of its preloaded libraries at a time. The baseline has neither."""
+    preloads = engine.run("run", "--rm", "--pull=never", "--network=none", ours, "printenv", "LD_PRELOAD")
+    for library in preloads.stdout.strip().split(":"):
+        name = os.path.basename(library).partition(".")[0]
+        with serve(engine, ours, [*options, f"--env=LD_PRELOAD={library}"]) as server:
+            for clients, both in speeds.items():
+                alone = [server.tokens_a_second(clients) for _ in range(2 * SAMPLES)]
+                yield Figure(f"{both.name}, only {name}", "", ours=alone, baseline=both.baseline)
