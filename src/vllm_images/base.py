@@ -9,12 +9,12 @@ import time
 from pathlib import Path
 
 from vllm_images import debian, host_apt, paths, ui
-from vllm_images.engine import Engine, connect
+from vllm_images.engine import ARCH_NAMES, Engine, connect
 from vllm_images.network import Network
+from vllm_tools.build.index import sha256
 
 # Debian 13's release day. File times are clamped to it, so equal packages give an equal image ID.
 _EPOCH = "1754697600"
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 # Runs on the host, with the new root as $1: take out the host and the manuals, and keep them out.
 _FINISH = r"""
@@ -92,14 +92,12 @@ def write_archive(root: Path, archive: Path) -> str:
 
     `docker import` would stamp the time on it, and so give another image ID on each engine.
     """
-    with root.open("rb") as file:
-        layer = hashlib.file_digest(file, "sha256").hexdigest()
     config = {
-        "architecture": _ARCHITECTURES.get(platform.machine(), platform.machine()),
+        "architecture": ARCH_NAMES.get(platform.machine(), platform.machine()),
         "os": "linux",
         "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(int(_EPOCH))),
         "config": {"Env": [f"PATH={debian.SYSTEM_PATH}"], "Cmd": ["bash"]},
-        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{layer}"]},
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{sha256(root)}"]},
         "history": [{"created_by": f"mmdebstrap --variant=minbase {debian.SUITE}"}],
     }
     tag = f"vllm-images-base:{hashlib.sha256(json.dumps(config).encode()).hexdigest()[:12]}"

@@ -13,6 +13,9 @@ from vllm_images import debian, ui
 from vllm_images.errors import UserError
 from vllm_images.network import redact
 from vllm_images.private_engine import FOREIGN_VARIABLES, LABEL, PrivateEngine
+from vllm_tools.plan.choices import MACHINES
+
+ARCH_NAMES = {machine: name for name, machine in MACHINES.items()}
 
 
 @dataclass

@@ -10,9 +10,9 @@ import httpx
 
 from vllm_images import offline, ui
 from vllm_images.build import buildx, run_target, with_base
-from vllm_images.build.recipe import ARCH_NAMES, Recipe, make_recipe
+from vllm_images.build.recipe import Recipe, make_recipe
 from vllm_images.build.request import Request, dockerfile_default
-from vllm_images.engine import Engine, connect
+from vllm_images.engine import ARCH_NAMES, Engine, connect
 from vllm_images.errors import UserError
 from vllm_images.network import explain, host_network
 from vllm_images.paths import CONTEXT

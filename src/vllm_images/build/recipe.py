@@ -11,6 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from vllm_images import paths
 from vllm_images.build.request import Request, dockerfile_default, one_of
 from vllm_images.build.sources import choose_sources
+from vllm_images.engine import ARCH_NAMES
 from vllm_images.errors import UserError
 from vllm_images.network import Network, redact, split_credentials
 from vllm_tools.kernels import EXTENSIONS, native_isa
@@ -20,7 +21,6 @@ from vllm_tools.plan.wheelhouse import read_wheelhouse
 
 HOSTS = {"cpu": ("TORCH_INDEX", "VLLM_INDEX", "GITHUB_MIRROR"), "cuda": ("FLASHINFER_INDEX",)}
 PASSED_ON = ("BASE_IMAGE", "GATE_WAIVE")
-ARCH_NAMES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import dataclass
 from html.parser import HTMLParser
 from pathlib import Path
-from urllib.parse import unquote, urldefrag, urljoin, urlsplit
+from urllib.parse import urldefrag, urljoin
 
 import httpx
 from packaging.utils import parse_sdist_filename
@@ -14,7 +14,7 @@ from packaging.version import Version
 from vllm_images import paths
 from vllm_images.errors import UserError
 from vllm_images.network import Network, explain
-from vllm_tools.build.index import sha256
+from vllm_tools.build.index import file_name, sha256
 
 _JSON = "application/vnd.pypi.simple.v1+json"
 
@@ -46,8 +46,7 @@ def _files(response: httpx.Response) -> list[File]:
     for target in _Links(response.text).targets:
         url, fragment = urldefrag(urljoin(base, target))
         algorithm, _, digest = fragment.partition("=")
-        name = unquote(urlsplit(url).path.rpartition("/")[2])
-        files.append(File(name, url, digest if algorithm == "sha256" else None))
+        files.append(File(file_name(url), url, digest if algorithm == "sha256" else None))
     return files
 
 

@@ -4,7 +4,6 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -12,6 +11,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from vllm_images import paths
 from vllm_images.errors import UserError
+from vllm_tools.build.index import file_name
 
 from . import reqfile
 from .model import ARCHES, GROUPS, TORCH_FAMILY, VLLM_EXTRAS, public
@@ -88,7 +88,7 @@ def triton_cpu(tree: Tree) -> dict[str, object]:
     for entry in tree.entries("cpu.txt"):
         url = entry.requirement.url
         if url and _is_triton_cpu(entry) and entry.applies_to("x86_64"):
-            filename = unquote(urlsplit(url).path.rpartition("/")[2])
+            filename = file_name(url)
             try:
                 version = parse_wheel_filename(filename)[1]
             except ValueError:
