@@ -114,12 +114,11 @@ def build(request: Request) -> list[str]:
     if request.offline:
         offline.Folder(request.offline).verify()
 
-    def prepare(compile_kernels: bool) -> Recipe:
-        settled = replace(request, sources=recipe.choices.sources)
-        made = make_recipe(settled, recipe.network, engine.info["Architecture"], compile_kernels)
-        return with_base(made, engine, builder)
-
-    recipe = prepare(compile_kernels=False)
+    machine = engine.info["Architecture"]
+    settled = replace(request, sources=recipe.choices.sources)
+    if not request.platform and MACHINES.get(machine, machine) != recipe.choices.arch:
+        recipe = make_recipe(settled, recipe.network, machine)
+    recipe = with_base(recipe, engine, builder)
     for target in request.targets:
         started = time.monotonic()
         ui.say(
@@ -132,7 +131,11 @@ def build(request: Request) -> list[str]:
             if error.fix != "set KERNELS=compiled":
                 raise
             ui.say("Your changes touch vLLM's C++, so its kernels are compiled.")
-            recipe = prepare(compile_kernels=True)
+            # The base and its stamp stay: a second --refresh would rebuild the layers just made.
+            compiled = make_recipe(settled, recipe.network, machine, compile_kernels=True)
+            recipe = replace(
+                recipe, choices=compiled.choices, arguments=recipe.arguments | compiled.arguments
+            )
             run_target(recipe, target, engine, builder)
         ui.say(f"{_outcome(recipe, target, engine)} in {time.monotonic() - started:.0f} s.")
     for limit in limits(recipe):
@@ -143,12 +146,13 @@ def build(request: Request) -> list[str]:
 def print_commands(request: Request) -> None:
     """Needs no engine, so the base is BASE_IMAGE unless an offline folder names one."""
     recipe = _first_recipe(request)
-    recipe.arguments.update(_refresh_stamp(request.refresh))
     if request.offline:
         recipe.contexts["base"] = f"docker-image://{offline.Folder(request.offline).manifest['base']}"
         ui.say(f"First run: docker load --input {shlex.quote(str(request.offline / offline.BASE))}")
-    elif recipe.network.netrc:
-        ui.say(f"First put the text of your netrc file into ${buildx.NETRC_VARIABLE}.")
+    else:
+        recipe.arguments.update(_refresh_stamp(request.refresh))
+        if recipe.network.netrc:
+            ui.say(f"First put the text of your netrc file into ${buildx.NETRC_VARIABLE}.")
     for target in request.targets:
         print(shlex.join(["docker", *buildx.arguments(recipe, target, buildx.Builder())]))
 
