@@ -134,13 +134,19 @@ def _fetch_system(recipe: Recipe, engine: Engine, folder: Path) -> str:
     return base
 
 
+def _may_write_into(folder: Path) -> bool:
+    """A copy may have lost the marker, and other programs have a manifest.json too."""
+    return (
+        not (folder.exists() and any(folder.iterdir()))
+        or (folder / MARKER).exists()
+        or all((folder / part).exists() for part in offline.PARTS)
+        or offline.Folder(folder).read_manifest() is not None
+    )
+
+
 def fetch(request: Request, folder: Path) -> None:
     request.check()
-    if (
-        folder.exists()
-        and any(folder.iterdir())
-        and not any((folder / name).exists() for name in (MARKER, offline.MANIFEST))
-    ):
+    if not _may_write_into(folder):
         raise UserError(f"{folder} holds other files.", "Name a new or empty folder.")
     engine = connect()
     recipe = make_recipe(request, host_network(), engine.info["Architecture"])
@@ -152,10 +158,10 @@ def fetch(request: Request, folder: Path) -> None:
     earlier = offline.Folder(folder)
     platform = f"linux/{ARCH_NAMES[choices.arch]}"
     keep_system = (
-        (folder / offline.MANIFEST).exists()
+        earlier.read_manifest()
         and not request.refresh
         and earlier.manifest["platform"] == platform
-        and not any(name.startswith((offline.BASE, "debian/")) for name in earlier.damaged())
+        and not earlier.damaged((offline.BASE, "debian"))
     )
     _fetch_wheels(recipe, folder / "wheels")
     if keep_system:

@@ -19,27 +19,40 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 BASE = "base.tar"
 PARTS = (BASE, "debian", "locks", "wheels")
+FIELDS = {
+    **dict.fromkeys(("base", "device", "platform", "release", "sources"), str),
+    **dict.fromkeys(("extras", "targets"), list),
+    "created": int,
+    "files": dict,
+}
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    @cached_property
-    def manifest(self) -> dict[str, Any]:
+    def read_manifest(self) -> dict[str, Any] | None:
+        """None if it is missing or damaged."""
         try:
             manifest: dict[str, Any] = json.loads((self.path / MANIFEST).read_bytes())
             version = manifest["format"]
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise UserError(
-                f"{self.path} is not a complete offline folder: its {MANIFEST} is missing or damaged.",
-                f"Run `vllm-images fetch {self.path}` until it finishes; it keeps what it already has.",
-            ) from error
-        if version != FORMAT:
+        except (OSError, ValueError, LookupError, TypeError):
+            return None
+        if isinstance(version, int) and version > FORMAT:
             raise UserError(
                 f"{self.path} has format {version}, which this version cannot read.", "Update vllm-images."
             )
-        return manifest
+        whole = all(isinstance(manifest.get(key), kind) for key, kind in FIELDS.items())
+        return manifest if whole and version == FORMAT else None
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        if manifest := self.read_manifest():
+            return manifest
+        raise UserError(
+            f"{self.path} is not a complete offline folder: its {MANIFEST} is missing or damaged.",
+            f"Copy it again, or run `vllm-images fetch {self.path}` until it finishes; it keeps the wheels it has.",
+        )
 
     def seal(self, facts: dict[str, Any]) -> None:
         """Written last: a folder with a manifest is complete."""
@@ -49,11 +62,11 @@ class Folder:
         draft.write_text(json.dumps({"format": FORMAT, **facts, "files": hashes}, indent=1) + "\n")
         draft.replace(self.path / MANIFEST)
 
-    def damaged(self) -> list[str]:
+    def damaged(self, parts: tuple[str, ...] = PARTS) -> list[str]:
         def is_damaged(name: str) -> bool:
             return not (self.path / name).is_file() or sha256(self.path / name) != files[name]
 
-        files = self.manifest["files"]
+        files = {name: digest for name, digest in self.manifest["files"].items() if name.startswith(parts)}
         with ThreadPoolExecutor() as pool:
             return [name for name, bad in zip(files, pool.map(is_damaged, files), strict=True) if bad]
 
@@ -69,7 +82,7 @@ class Folder:
     def complete(self, request: "Request") -> "Request":
         """Fill in the release and the sources, and refuse what the folder was not fetched for."""
         held = self.manifest
-        asked = {"device": request.device, "release": request.release}
+        asked = {"device": request.device, "release": request.release, "platform": request.platform}
         if request.device == "cpu" and request.sources != "auto":
             asked["sources"] = request.sources
         lacking = [f"{key} {value}" for key, value in asked.items() if value and value != held[key]]

@@ -1,6 +1,5 @@
 """What `vllm-images build` decides and refuses before it needs an engine."""
 
-import json
 import shutil
 import socket
 from types import SimpleNamespace
@@ -96,32 +95,6 @@ def test_a_proxy_goes_by_name_and_a_login_as_a_secret():
 )
 def test_bad_input_ends_in_one_message(options, message):
     assert message in fails(vllm_images("build", *options))
-
-
-@pytest.mark.parametrize(
-    ("manifest", "message"),
-    [
-        ({"format": 2}, "format 2"),
-        ({"device": "cuda"}, "not fetched for device cpu"),
-        ({"targets": []}, "target"),
-    ],
-)
-def test_an_offline_folder_made_for_something_else_is_refused(tmp_path, manifest, message):
-    held = {
-        "format": 1,
-        "device": "cpu",
-        "release": "1",
-        "sources": "pypi",
-        "targets": ["vllm-openai"],
-        "extras": [],
-    }
-    (tmp_path / "manifest.json").write_text(json.dumps(held | manifest))
-    assert message in fails(vllm_images("build", "--offline", tmp_path))
-
-
-def test_fetch_leaves_a_folder_of_other_files_alone(tmp_path):
-    (tmp_path / "notes.txt").touch()
-    assert "holds other files" in fails(vllm_images("fetch", tmp_path))
 
 
 def test_auto_asks_once_and_remembers(tmp_path):

@@ -1,0 +1,97 @@
+"""`fetch` and the folder that it writes, with a loopback index and no engine."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from support.builds import printed_command
+from support.command import fails, vllm_images
+from vllm_images import fetch, offline
+from vllm_images.build.request import Request
+from vllm_images.network import Network
+
+CUDA = ("--device", "cuda")
+
+
+@pytest.fixture(autouse=True)
+def no_engine(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_IMAGES_STATE", str(tmp_path / "state"))
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
+
+
+@pytest.fixture
+def folder(monkeypatch, tmp_path):
+    """Fetched for CUDA with the real locks. No wheel is downloaded, and the system is a stand-in."""
+
+    def fetch_system(recipe, engine, folder):
+        (folder / offline.BASE).write_text("base")
+        (folder / "debian").mkdir(exist_ok=True)
+        return "vllm-images-base:0"
+
+    monkeypatch.setattr(fetch, "connect", lambda: SimpleNamespace(info={"Architecture": "x86_64"}))
+    monkeypatch.setattr(fetch, "host_network", Network)
+    monkeypatch.setattr(fetch, "_fetch_wheels", lambda _, wheels: wheels.mkdir(exist_ok=True))
+    monkeypatch.setattr(fetch, "_fetch_system", fetch_system)
+    fetch.fetch(Request("cuda"), tmp_path / "bundle")
+    return tmp_path / "bundle"
+
+
+def edit_manifest(folder, **changes):
+    """None removes an entry."""
+    manifest = json.loads((folder / offline.MANIFEST).read_text()) | changes
+    kept = {key: value for key, value in manifest.items() if value is not None}
+    (folder / offline.MANIFEST).write_text(json.dumps(kept))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "not fetched for device cpu"),
+        ([*CUDA, "--target", "vllm-test"], "not fetched for target vllm-test"),
+        ([*CUDA, "--platform", "linux/arm64"], "not fetched for platform linux/arm64"),
+    ],
+)
+def test_a_folder_made_for_something_else_is_refused(folder, options, message):
+    assert message in fails(vllm_images("build", "--print", "--offline", folder, *options))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format": 2}, "has format 2"),
+        ({"format": "1"}, "missing or damaged"),
+        ({"device": None}, "missing or damaged"),
+        ({"files": []}, "missing or damaged"),
+    ],
+)
+def test_a_manifest_that_cannot_be_used_is_named(folder, changes, message):
+    edit_manifest(folder, **changes)
+    assert message in fails(vllm_images("build", "--print", "--offline", folder, *CUDA))
+
+
+def test_a_printed_offline_build_has_no_refresh_stamp(folder):
+    printed_command(*CUDA, "--refresh")
+    assert "REFRESH" not in " ".join(printed_command(*CUDA, "--offline", folder))
+
+
+def test_fetch_repairs_the_manifest_of_a_copy(folder):
+    (folder / fetch.MARKER).unlink()
+    (folder / offline.MANIFEST).write_text('{"format": 1, "dev')
+    fetch.fetch(Request("cuda"), folder)
+    assert offline.Folder(folder).manifest["device"] == "cuda"
+
+
+def test_fetch_keeps_the_system_until_it_is_damaged(folder):
+    edit_manifest(folder, created=1)
+    fetch.fetch(Request("cuda"), folder)
+    assert offline.Folder(folder).manifest["created"] == 1
+    (folder / offline.BASE).write_text("cut")
+    fetch.fetch(Request("cuda"), folder)
+    assert (folder / offline.BASE).read_text() == "base"
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "manifest.json"])
+def test_fetch_leaves_a_folder_of_other_files_alone(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    assert "holds other files" in fails(vllm_images("fetch", tmp_path))
