@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
+from packaging.utils import parse_sdist_filename
+from packaging.version import Version
 
 from vllm_images import offline, ui
 from vllm_images.build import buildx, run_target, with_base
@@ -24,6 +26,14 @@ from vllm_tools.plan.wheelhouse import fitting_wheels
 MARKER = ".vllm-images-fetch"
 
 
+def _is_sdist_of(filename: str, version: str) -> bool:
+    """A lock has the version's normal form, and an sdist's name need not: 2024.1.5 may be 2024.01.05 there."""
+    try:
+        return parse_sdist_filename(filename)[1] == Version(version)
+    except ValueError:
+        return False
+
+
 @dataclass(frozen=True)
 class Downloader:
     client: httpx.Client
@@ -39,7 +49,7 @@ class Downloader:
         files = links(str(page.raise_for_status().url), page.text)
         if filename:
             return [url for name, url in files.items() if name == filename]
-        sdists = [name for name in files if name.endswith((f"-{pin.version}.tar.gz", f"-{pin.version}.zip"))]
+        sdists = [name for name in files if _is_sdist_of(name, pin.version)]
         return [files[name] for name in (*fitting_wheels(files, pin.version, self.arch), *sdists)]
 
     def download(self, url: str, hashes: tuple[str, ...]) -> bool:

@@ -3,13 +3,17 @@
 import json
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from support.builds import printed_command
 from support.command import fails, vllm_images
+from support.index import serve_index
 from vllm_images import fetch, offline
 from vllm_images.build.request import Request
 from vllm_images.network import Network
+from vllm_tools.build.index import sha256
+from vllm_tools.plan.pins import Pin
 
 CUDA = ("--device", "cuda")
 
@@ -95,3 +99,14 @@ def test_fetch_keeps_the_system_until_it_is_damaged(folder):
 def test_fetch_leaves_a_folder_of_other_files_alone(tmp_path, name):
     (tmp_path / name).write_text("{}")
     assert "holds other files" in fails(vllm_images("fetch", tmp_path))
+
+
+def test_an_sdist_is_found_however_its_version_is_spelled(tmp_path):
+    sdist = tmp_path / "index/words-2024.01.05.tar.gz"
+    sdist.parent.mkdir()
+    sdist.write_text("source")
+    with serve_index(sdist.parent) as url, httpx.Client(trust_env=False) as client:
+        fetch.Downloader(client, url, tmp_path, "x86_64").get(
+            Pin("words", "2024.1.5", (sha256(sdist),)), None
+        )
+    assert (tmp_path / sdist.name).read_text() == "source"
