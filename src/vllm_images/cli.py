@@ -37,6 +37,9 @@ Wheelhouse = Annotated[
     Path | None, Option(metavar="DIR", help="Wheels that replace their lock entries, or add to them.")
 ]
 Extras = Annotated[list[str] | None, Option("--extra", metavar="NAME", help="audio, bench, ray or runai.")]
+OverrideTritonKernels = Annotated[
+    bool, Option("--override-triton-kernels", help="Let the wheelhouse's triton_kernels shadow vLLM's.")
+]
 Refresh = Annotated[bool, Option("--refresh", help="Take Debian's current updates.")]
 
 
@@ -69,9 +72,7 @@ def build_command(
     flashinfer_kernels: Annotated[
         bool, Option("--flashinfer-kernels", help="Add FlashInfer's prebuilt kernels.")
     ] = False,
-    override_triton_kernels: Annotated[
-        bool, Option("--override-triton-kernels", help="Let the wheelhouse's triton_kernels shadow vLLM's.")
-    ] = False,
+    override_triton_kernels: OverrideTritonKernels = False,
     offline: Annotated[
         Path | None, Option(metavar="DIR", help="Build with no network from `fetch`'s folder.")
     ] = None,
@@ -186,15 +187,22 @@ def fetch_command(
     sources: Sources = "auto",
     wheelhouse: Wheelhouse = None,
     extras: Extras = None,
+    override_triton_kernels: OverrideTritonKernels = False,
     refresh: Refresh = False,
 ) -> None:
     """Download all that a build needs into one folder, for `build --offline`."""
     from vllm_images.fetch import fetch
 
     request = Request(
-        device, targets or ["vllm-openai"], release, sources, wheelhouse=wheelhouse, refresh=refresh
+        device=device,
+        targets=targets or ["vllm-openai"],
+        release=release,
+        sources=sources,
+        wheelhouse=wheelhouse,
+        extras=extras or [],
+        override_triton_kernels=override_triton_kernels,
+        refresh=refresh,
     )
-    request.extras = extras or []
     fetch(request, folder)
 
 

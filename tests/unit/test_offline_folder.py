@@ -5,11 +5,13 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from typer.testing import CliRunner
 
 from support.builds import printed_command
 from support.command import fails, vllm_images
 from support.index import serve_index
-from vllm_images import fetch, offline
+from support.wheels import make_wheel
+from vllm_images import cli, fetch, offline
 from vllm_images.build.request import Request
 from vllm_images.network import Network
 from vllm_tools.build.index import sha256
@@ -110,3 +112,10 @@ def test_an_sdist_is_found_however_its_version_is_spelled(tmp_path):
             Pin("words", "2024.1.5", (sha256(sdist),)), None
         )
     assert (tmp_path / sdist.name).read_text() == "source"
+
+
+def test_fetch_takes_a_wheelhouse_with_triton_kernels(folder, tmp_path):
+    wheelhouse = make_wheel(tmp_path / "own", "triton_kernels", "1").parent
+    options = [*CUDA, "--wheelhouse", str(wheelhouse), "--override-triton-kernels"]
+    done = CliRunner().invoke(cli.app, ["fetch", str(folder), *options])
+    assert done.exit_code == 0, done.output
