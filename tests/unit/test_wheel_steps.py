@@ -103,6 +103,31 @@ def test_a_patch_that_does_nothing_is_refused(tmp_path, text):
         tree.apply_patch(tmp_path / "fix.patch", tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        (b"", "it is empty"),
+        (PATCH.replace("\n", "\r").encode(), "carriage return"),
+        (f"\x1b[1m{PATCH}".encode(), "colour codes"),
+        (PATCH.encode("utf-16")[:-1], "cut short"),
+        (
+            b"diff --git vllm/b.py vllm/b.py\nnew file mode 100644\n--- /dev/null\n+++ vllm/b.py\n@@ -0,0 +1 @@\n+y\n",
+            "no a/ and b/",
+        ),
+        (
+            b"diff --git a/vllm/c.bin b/vllm/c.bin\nnew file mode 100644\nindex 0000000..bdc955b\n"
+            b"Binary files /dev/null and b/vllm/c.bin differ\n",
+            "binary file",
+        ),
+    ],
+)
+def test_a_patch_in_an_unfit_form_is_refused_with_its_cause(tmp_path, saved, cause):
+    write(tmp_path, {"vllm/a.py": "# café\nx = 1\n"})
+    (tmp_path / "fix.patch").write_bytes(saved)
+    with pytest.raises(ToolError, match=cause):
+        tree.apply_patch(tmp_path / "fix.patch", tmp_path)
+
+
 def test_a_used_windows_checkout_is_the_release(tmp_path):
     files = {"vllm/__init__.py": "a\nb\n", "csrc/cpu/x.cpp": "c\n", "vllm/build/keep.py": ""}
     litter = dict.fromkeys([".git/HEAD", "build/x.o", "vllm/_C.abi3.so", "vllm/__pycache__/a.pyc"], "")

@@ -1,6 +1,7 @@
 """Makes the source tree to build from, and says how it differs from the release."""
 
 import os
+import re
 import subprocess
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
@@ -11,6 +12,21 @@ from vllm_tools.errors import ToolError
 NATIVE = ("CMakeLists.txt", "cmake", "csrc")
 TOP_LEVEL_LITTER = {".deps", ".git", ".venv", "build", "dist", "venv"}
 LITTER = ("__pycache__", ".*_cache", "*.egg-info", "*.so", "*.so.*", "*.orig", "*.rej", "vllm-rs")
+
+REDO = "write it again with `git diff --no-color --src-prefix=a/ --dst-prefix=b/ > FILE`"
+# Pattern in a patch, cause, fix. `patch` would apply some of these wrongly without a word: it makes a new
+# binary file empty, and puts a new file whose path has no prefix one folder too high.
+UNFIT_PATCHES = [
+    (rb"\A\s*\Z", "it is empty", "write it again with `git diff HEAD > FILE`, after `git add` for new files"),
+    (rb"^\x1b\[[\d;]*m(diff|---) ", "it has a terminal's colour codes", REDO),
+    (rb"\A[^\n]*\r[^\n]*\n\Z", "its lines end with a carriage return alone", REDO),
+    (rb"^diff --git (.+) \1$", "its paths have no a/ and b/ in front", REDO),
+    (
+        rb"^(Binary files .+ differ|GIT binary patch)$",
+        "it changes a binary file",
+        "leave that file out, or build your checkout with --source DIR",
+    ),
+]
 
 
 def files_under(root: Path, tops: Iterable[str] = (".",)) -> Iterator[str]:
@@ -65,12 +81,19 @@ def read_patch(path: Path) -> bytes:
     """PowerShell's `>` writes UTF-16, and other Windows programs add a BOM and CRLF."""
     content = path.read_bytes()
     if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        content = content.decode("utf-16").encode()
+        try:
+            content = content.decode("utf-16").encode()
+        except UnicodeError as error:
+            raise ToolError(f"the patch {path.name} is cut short or damaged: {error}", REDO) from error
     content = content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
     return content if content.endswith(b"\n") else content + b"\n"
 
 
 def apply_patch(patch: Path, tree: Path) -> None:
+    content = read_patch(patch)
+    for pattern, cause, fix in UNFIT_PATCHES:
+        if re.search(pattern, content, re.MULTILINE):
+            raise ToolError(f"the patch {patch.name} does not apply: {cause}", fix)
     command = [
         "patch",
         "--strip=1",
@@ -80,12 +103,12 @@ def apply_patch(patch: Path, tree: Path) -> None:
         "--no-backup-if-mismatch",
         "--reject-file=-",
     ]
-    done = subprocess.run(
-        command, input=read_patch(patch), cwd=tree, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    )
+    done = subprocess.run(command, input=content, cwd=tree, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     report = done.stdout.decode(errors="replace")
     if done.returncode or not report:
-        details = "; ".join(line for line in report.splitlines()[:8] if line.strip("- |")) or "it is empty"
+        details = (
+            "; ".join(line for line in report.splitlines()[:8] if line.strip("- |")) or "it changes nothing"
+        )
         raise ToolError(
             f"the patch {patch.name} does not apply: {details}",
             "rebase it on the release's tag and run `git diff > FILE` again, or build your checkout with --source DIR",
