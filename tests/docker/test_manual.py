@@ -1,0 +1,119 @@
+"""The manual's commands that need an engine and take seconds, and the names that it takes from Docker and vLLM."""
+
+import json
+import re
+import shlex
+import subprocess
+import uuid
+
+import docker.types
+import pytest
+
+from support import manual
+from support.command import succeeds
+from support.launcher import STAND_IN_VLLM
+from support.manual_commands import documented
+from vllm_images.paths import CONTEXT
+
+# The manual's CUDA commands need a GPU.
+pytestmark = pytest.mark.cpu
+
+
+@pytest.fixture
+def with_option(engine):
+    """Runs a `docker` line in the checkout, with an option that keeps it from doing its work."""
+
+    def run(option, command):
+        script = f'docker() {{ {shlex.quote(engine.docker)} "$@" {option}; }}\n{command}'
+        return subprocess.run(
+            ["bash", "-c", script], cwd=CONTEXT, env=engine.env, capture_output=True, text=True, timeout=60
+        )
+
+    return run
+
+
+@pytest.fixture
+def docker_run(engine, containers, built, tmp_path):
+    """Runs a `docker run` line on the image under test, with no network or terminal, and its own volumes and home."""
+
+    def localise(word):
+        word = re.sub(r"^(vllm-\w+):cpu$", lambda match: built(match[1]), word)
+        word = re.sub(r"^[\w-]+(?=:/)", lambda _: containers.volume(), word)
+        return "-i" if word == "-it" else word.replace("~/", f"{tmp_path}/")
+
+    def run(command, *options, input=None):
+        name = f"vllm-images-test-{uuid.uuid4().hex[:12]}"
+        words = [localise(word) for word in shlex.split(command)[2:]]
+        containers.callback(engine.run, "rm", "--force", name, check=False)
+        ours = ["--pull=never", "--network=none", f"--name={name}", *options]
+        done = engine.run("run", *ours, *words, input=input, timeout=120, check=False)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@documented
+def test_docker_accepts_the_options(with_option, command):
+    succeeds(with_option("--help", command))
+
+
+def test_docker_refuses_a_planted_option(with_option):
+    assert "unknown flag: --build-args" in with_option("--help", "docker build --build-args A=1 .").stderr
+
+
+@documented
+def test_bake_resolves_the_targets(with_option, command):
+    done = with_option("--print", command)
+    succeeds(done)
+    assert json.loads(done.stdout)["target"]
+
+
+@documented
+def test_a_server_passes_its_start_up_checks(docker_run, tmp_path, command):
+    """The launcher is real and vLLM is a stand-in. test_serving.py serves a model."""
+    (tmp_path / "vllm").write_text(STAND_IN_VLLM)
+    (tmp_path / "vllm").chmod(0o755)
+    done = docker_run(command, f"--volume={tmp_path}/vllm:/opt/venv/bin/vllm:ro")
+    arguments = shlex.split(command.partition(" vllm-openai:cpu ")[2])
+    assert json.loads(done.stdout)["arguments"] == ["serve", *arguments]
+    assert manual.flags(done.stderr) & {"--shm-size", "--tmpfs", "--user", "-v"} == set()
+
+
+@documented
+def test_the_gate_passes(docker_run, command):
+    assert "gate passed" in docker_run(command).stdout
+
+
+@documented
+def test_a_waived_file_is_a_warning(containers, image, tmp_path, command):
+    """A container with the file mounted stands for the build, so that nothing is left in the build cache."""
+    steps = dict(line.split(" ", 1) for line in command.splitlines())
+    file, folder = steps["COPY"].split()
+    (tmp_path / file).write_text("# changed\n")
+    (tmp_path / file).chmod(0o644)
+    copy = docker.types.Mount(folder + file, str(tmp_path / file), "bind", read_only=True)
+    result = containers.run(image, steps["RUN"], entrypoint=[""], mounts=[copy], environment=[steps["ENV"]])
+    assert result.code == 0, result.output
+    assert re.search(rf"^warning +files: .*(\n +.*)*{file}", result.stdout, re.MULTILINE), result.stdout
+
+
+@documented
+@pytest.mark.usefixtures("dev_image")
+def test_the_dev_shell_starts_in_the_checkout(docker_run, tmp_path, command):
+    (tmp_path / "src/vllm").mkdir(parents=True)
+    (tmp_path / "src/vllm/mine").touch()
+    assert docker_run(command, input="ls\n").stdout == "mine\n"
+
+
+def test_docker_has_the_flags(engine):
+    usage = engine.run("run", "--help").stdout + engine.run("buildx", "build", "--help").stdout
+    assert {*manual.DOCKER_FLAGS, "--planted"} - manual.flags(usage) == {"--planted"}
+
+
+def test_vllm_has_the_flags_and_variables(containers, image):
+    script = "vllm serve --help=all && cat /opt/venv/lib/*/site-packages/vllm/envs.py"
+    result = containers.run(image, ["bash", "-c", script], timeout=300)
+    assert result.code == 0, result.output[-4000:]
+    names = {*manual.VLLM_FLAGS, *manual.VLLM_VARIABLES, "--planted"}
+    assert names - set(re.findall(r"[\w-]+", result.stdout)) == {"--planted"}
