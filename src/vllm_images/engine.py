@@ -77,7 +77,7 @@ def connect() -> Engine:
     if not debian.usable():
         raise UserError(
             "No Docker engine answers, and a private one can be run only by root on Debian 12 or 13.",
-            "Install and start Docker Engine or Docker Desktop, 23 or newer, with the buildx plugin: "
+            "Install and start Docker Engine or Docker Desktop, 26 or newer, with the buildx plugin: "
             "https://docs.docker.com/get-docker/",
         )
     if private.start():

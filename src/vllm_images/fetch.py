@@ -24,6 +24,7 @@ from vllm_tools.plan.slices import later_slice, runtime_slices
 from vllm_tools.plan.wheelhouse import fitting_wheels
 
 MARKER = ".vllm-images-fetch"
+DEBIAN_LISTS = CONTEXT / "requirements/debian"
 
 
 def _is_sdist_of(filename: str, version: str) -> bool:
@@ -144,6 +145,11 @@ def _fetch_system(recipe: Recipe, engine: Engine, folder: Path) -> str:
     return base
 
 
+def _debian_packages() -> list[str]:
+    lines = (line for path in DEBIAN_LISTS.glob("*.txt") for line in path.read_text().splitlines())
+    return sorted({word for line in lines for word in line.partition("#")[0].split()})
+
+
 def _may_write_into(folder: Path) -> bool:
     """A copy may have lost the marker, and other programs have a manifest.json too."""
     return (
@@ -164,13 +170,17 @@ def fetch(request: Request, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MARKER).touch()
 
-    # Debian moves on. While the saved system is whole it is kept, so that the folder gives the same image.
+    # Debian moves on. A saved system that is whole and still the one asked for is kept, so the image stays the same.
     earlier = offline.Folder(folder)
-    platform = f"linux/{ARCH_NAMES[choices.arch]}"
+    asked = {
+        "platform": f"linux/{ARCH_NAMES[choices.arch]}",
+        "base_image": recipe.arguments.get("BASE_IMAGE", ""),
+        "debian_packages": _debian_packages(),
+    }
     keep_system = (
         earlier.read_manifest()
         and not request.refresh
-        and earlier.manifest["platform"] == platform
+        and all(earlier.manifest.get(key) == value for key, value in asked.items())
         and not earlier.damaged((offline.BASE, "debian"))
     )
     _fetch_wheels(recipe, folder / "wheels")
@@ -182,7 +192,7 @@ def fetch(request: Request, folder: Path) -> None:
     shutil.copytree(choices.lock_folder.parent, folder / "locks" / choices.release["release"])
     facts = {key: choices.facts()[key] for key in ("device", "release", "sources", "extras")}
     targets = {*request.targets, "vllm-openai", *(["vllm-test"] if "vllm-dev" in request.targets else [])}
-    offline.Folder(folder).seal(facts | system | {"platform": platform, "targets": sorted(targets)})
+    offline.Folder(folder).seal(facts | system | asked | {"targets": sorted(targets)})
     size = sum(path.stat().st_size for path in folder.rglob("*"))
     ui.say(
         f"{folder} is complete, {size / 1e9:.1f} GB. Build from it with: --device {request.device} --offline DIR"

@@ -76,9 +76,12 @@ def test_a_manifest_that_cannot_be_used_is_named(folder, changes, message):
     assert message in fails(vllm_images("build", "--print", "--offline", folder, *CUDA))
 
 
-def test_a_printed_offline_build_has_no_refresh_stamp(folder):
+def test_a_printed_offline_build_has_the_folders_time_and_no_refresh_stamp(folder):
     printed_command(*CUDA, "--refresh")
-    assert "REFRESH" not in " ".join(printed_command(*CUDA, "--offline", folder))
+    edit_manifest(folder, created=7)
+    command = printed_command(*CUDA, "--offline", folder)
+    assert "REFRESH" not in " ".join(command)
+    assert "--build-arg=SOURCE_DATE_EPOCH=7" in command
 
 
 def test_fetch_repairs_the_manifest_of_a_copy(folder):
@@ -95,6 +98,13 @@ def test_fetch_keeps_the_system_until_it_is_damaged(folder):
     (folder / offline.BASE).write_text("cut")
     fetch.fetch(Request("cuda"), folder)
     assert (folder / offline.BASE).read_text() == "base"
+
+
+@pytest.mark.parametrize("change", [{"debian_packages": ["g++"]}, {"base_image": "another:13"}])
+def test_fetch_replaces_a_system_that_is_no_longer_the_one_asked_for(folder, change):
+    edit_manifest(folder, created=1, **change)
+    fetch.fetch(Request("cuda"), folder)
+    assert offline.Folder(folder).manifest["created"] > 1
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "manifest.json"])

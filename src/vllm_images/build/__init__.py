@@ -147,7 +147,9 @@ def print_commands(request: Request) -> None:
     """Needs no engine, so the base is BASE_IMAGE unless an offline folder names one."""
     recipe = _first_recipe(request)
     if request.offline:
-        recipe.contexts["base"] = f"docker-image://{offline.Folder(request.offline).manifest['base']}"
+        manifest = offline.Folder(request.offline).manifest
+        recipe.contexts["base"] = f"docker-image://{manifest['base']}"
+        recipe.arguments["SOURCE_DATE_EPOCH"] = str(manifest["created"])
         ui.say(f"First run: docker load --input {shlex.quote(str(request.offline / offline.BASE))}")
     else:
         recipe.arguments.update(_refresh_stamp(request.refresh))
