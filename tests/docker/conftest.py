@@ -86,6 +86,16 @@ def image(built):
 
 
 @pytest.fixture(scope="session")
+def same_choices(image, device, client):
+    """The options of `vllm-images build` that give the image under test. The release comes fourth."""
+    labels = client.images.get(image).labels
+    options = ["--device", device, "--release", labels["org.opencontainers.image.version"]]
+    if device == "cpu":
+        options += ["--sources", labels["vllm-images.sources"], "--cpu-isa", labels["vllm-images.cpu-isa"]]
+    return options
+
+
+@pytest.fixture(scope="session")
 def test_image(built):
     return built("vllm-test")
 

@@ -34,11 +34,12 @@ ENVIRONMENT = {
 }
 WHISPER = "openai/whisper-tiny"
 SPOKEN = "The weather is very good today, and we are going to the park."
-# espeak-ng writes 22 kHz WAV and Whisper hears 16 kHz, so the server has to resample.
+# Each sample twice makes it 32 kHz, so the server has to resample to the 16 kHz that Whisper hears.
 RECORD = f"""
 USER 0
-RUN apt-get update && apt-get install --yes --no-install-recommends espeak-ng
-RUN espeak-ng -v en-us -s 140 -w /speech.wav "{SPOKEN}"
+RUN apt-get update && apt-get install --yes --no-install-recommends flite
+RUN flite -voice slt -t "{SPOKEN}" -o /said.wav
+RUN python -c "import soundfile as s; x, hz = s.read('/said.wav'); s.write('/speech.flac', x.repeat(2), 2 * hz)"
 USER 2000:0
 """
 DOWNLOAD_WHISPER = f"""
@@ -47,7 +48,7 @@ snapshot_download({WHISPER!r}, allow_patterns=["*.json", "*.txt", "*.safetensors
 """
 CLIENT = "import openai; client = openai.OpenAI(base_url='http://127.0.0.1:8000/v1', api_key='none')\n"
 TRANSCRIBE = f"""
-with open("/speech.wav", "rb") as speech:
+with open("/speech.flac", "rb") as speech:
     print(client.audio.transcriptions.create(model={WHISPER!r}, file=speech, language="en", temperature=0).text)
 """
 CHAT = f"""
@@ -64,16 +65,8 @@ print(json.dumps(ray.get(tasks, timeout=120)))
 
 
 @pytest.fixture(scope="module")
-def extras_image(module_containers, client, image):
-    labels = client.images.get(image).labels
-    same = [
-        "--sources",
-        labels["vllm-images.sources"],
-        "--release",
-        labels["org.opencontainers.image.version"],
-    ]
-    same += ["--cpu-isa", labels["vllm-images.cpu-isa"]]
-    return builds.build(module_containers, *same, *(f"--extra={name}" for name in EXTRAS))
+def extras_image(module_containers, same_choices):
+    return builds.build(module_containers, *same_choices, *(f"--extra={name}" for name in EXTRAS))
 
 
 def start(containers, image, command, beside=None):
@@ -105,17 +98,13 @@ def wait_until_serving(*nodes):
 
 
 def test_extras_leave_the_torch_and_nvidia_layers_alone(extras_image, image, client, containers):
-    steps = [step["CreatedBy"] for step in reversed(client.images.get(image).history())]
-    in_layers = [steps[0], *(step for step in steps if step.startswith(("RUN", "COPY")))]
-    # The first three install steps are the two NVIDIA groups and torch.
-    through_torch = [number for number, step in enumerate(in_layers, 1) if "build.install" in step][2]
-    plain, extended = builds.layers(client, image), builds.layers(client, extras_image)
-    assert extended[:through_torch] == plain[:through_torch]
-    assert extended != plain
+    assert builds.layers_through(client, extras_image, "torch") == builds.layers_through(
+        client, image, "torch"
+    )
+    assert builds.layers(client, extras_image) != builds.layers(client, image)
     assert builds.facts(containers, extras_image)["extras"] == EXTRAS
 
 
-@pytest.mark.xfail(strict=True, reason="the server transcribes, but not word for word what espeak-ng said")
 def test_whisper_loaded_by_runais_streamer_transcribes_a_recording(extras_image, containers, hub_options):
     volumes = {MODEL_VOLUME: {"bind": MODEL_CACHE}}
     download = containers.python(
@@ -131,7 +120,6 @@ def test_whisper_loaded_by_runais_streamer_transcribes_a_recording(extras_image,
     assert re.findall(r"\w+", heard.lower()) == re.findall(r"\w+", SPOKEN.lower())
 
 
-@pytest.mark.xfail(strict=True, reason="on CPUs, the second stage of vLLM 0.33.0 fails on the first request")
 class TestOneModelInTwoContainers:
     """Half of the layers in each, by vLLM's own executor: its Ray executor does not run on CPUs."""
 
@@ -140,12 +128,8 @@ class TestOneModelInTwoContainers:
     def nodes(cls, extras_image, engine, client, hub_options):
         with Containers(engine, client) as containers:
             download_model(containers, extras_image, hub_options)
-            small = [
-                "--max-model-len=256",
-                "--dtype=float32",
-                "--gpu-memory-utilization=0.15",
-                "--enforce-eager",
-            ]
+            # Not eager: only the warm-up for compilation makes the buffers that the second stage receives into.
+            small = [*SMALL, "--max-num-batched-tokens=256"]
             command = [MODEL, *small, "--pipeline-parallel-size=2", "--nnodes=2", "--master-addr=127.0.0.1"]
             first = start(containers, extras_image, [*command, "--node-rank=0"])
             second = start(containers, extras_image, [*command, "--node-rank=1", "--headless"], first)

@@ -18,7 +18,7 @@ def uv(*arguments):
 @pytest.mark.cpu
 @pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_command_builds_the_same_image_from_the_cache(
-    origin, image, client, containers, tmp_path
+    same_choices, origin, image, client, containers, tmp_path
 ):
     if origin == "wheel":
         uv(
@@ -43,15 +43,8 @@ def test_an_installed_command_builds_the_same_image_from_the_cache(
             [environment / "bin" / program, *arguments], cwd=tmp_path, capture_output=True, text=True
         )
 
-    labels = client.images.get(image).labels
-    choices = [
-        "--release",
-        labels["org.opencontainers.image.version"],
-        "--sources",
-        labels["vllm-images.sources"],
-    ]
     tag = builds.new_tag(containers)
-    succeeds(installed("vllm-images", "build", "--tag", tag, *choices))
+    succeeds(installed("vllm-images", "build", "--tag", tag, *same_choices))
     assert builds.layers(client, tag) == builds.layers(client, image)
 
     (tmp_path / "pins.txt").write_text("triton==3.8.0\nsix\n")

@@ -13,13 +13,6 @@ pytestmark = pytest.mark.slow
 NEW_MODULE = "--- /dev/null\n+++ b/vllm/greeting.py\n@@ -0,0 +1 @@\n+TEXT = 'hello'\n"
 
 
-@pytest.fixture(scope="module")
-def same_choices(image, device, client):
-    labels = client.images.get(image).labels
-    release, sources = labels["org.opencontainers.image.version"], labels["vllm-images.sources"]
-    return "--device", device, "--release", release, "--sources", sources
-
-
 @pytest.fixture
 def checkout(same_choices, tmp_path):
     folder = unpack_release(same_choices[3], tmp_path).rename(tmp_path / "my vllm")
@@ -54,7 +47,7 @@ def test_a_cpp_change_recompiles_only_its_file(same_choices, checkout, container
     (checkout / "vllm/collect_env.py").unlink()
     tag = builds.new_tag(containers)
     log = succeeds(vllm_images("build", *same_choices, "--source", checkout, "--tag", tag, "--verbose"))
-    if same_choices[-1] == "pypi":
+    if "pypi" in same_choices:
         assert "Compiled 1 of " in log
     source = """
 import importlib.util, json, torch, vllm._custom_ops
