@@ -42,6 +42,11 @@ function "id" {
   result = "${stage}-${replace(tag(row), ".", "_")}"
 }
 
+function "zstd" {
+  params = []
+  result = "compression=zstd,force-compression=true"
+}
+
 function "latest" {
   params = [device]
   result = flatten([for row in ROWS : [for stage in STAGES : id(stage, row)] if row.latest && row.device == device])
@@ -78,10 +83,8 @@ target "all" {
     NETRC_FILE == "" ? "" : "id=netrc,\"src=${NETRC_FILE}\"",
   ])
   # Attestations would give a cached build a new digest.
-  attest = ["type=provenance,disabled=true"]
-  output = [
-    REGISTRY == "" ? "type=docker" : "type=image,push=true,compression=zstd,force-compression=true,oci-mediatypes=true"
-  ]
+  attest     = ["type=provenance,disabled=true"]
+  output     = [REGISTRY == "" ? "type=docker" : "type=image,push=true,${zstd()},oci-mediatypes=true"]
   cache-from = CACHE == "" ? [] : ["type=registry,ref=${CACHE}:${id(stage, row)}"]
-  cache-to   = CACHE == "" ? [] : ["type=registry,ref=${CACHE}:${id(stage, row)},mode=max,compression=zstd"]
+  cache-to   = CACHE == "" ? [] : ["type=registry,ref=${CACHE}:${id(stage, row)},mode=max,${zstd()}"]
 }

@@ -16,8 +16,14 @@ def recipe(**options):
 @pytest.mark.parametrize(
     ("given", "sent"),
     [
-        ("example.com/c:1", "type=registry,ref=example.com/c:1,mode=max,compression=zstd"),
-        ('type=local,"dest=a, b",mode=min', 'type=local,"dest=a, b",mode=min,compression=zstd'),
+        (
+            "example.com/c:1",
+            "type=registry,ref=example.com/c:1,mode=max,compression=zstd,force-compression=true",
+        ),
+        (
+            'type=local,"dest=a, b",mode=min',
+            'type=local,"dest=a, b",mode=min,compression=zstd,force-compression=true',
+        ),
         ("type=inline", "type=inline"),
     ],
 )

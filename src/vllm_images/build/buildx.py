@@ -23,7 +23,9 @@ CONTAINERD_FIX = (
 ZSTD = ("compression=zstd", "force-compression=true", "oci-mediatypes=true")
 REWRITE = "rewrite-timestamp=true"
 # buildx's own default, mode=min, leaves out the stage that compiles the kernels.
-CACHE_DEFAULTS = {"mode": "max", "compression": "zstd"}
+# Unless one compression is forced, BuildKit lists every mix of the gzip and zstd layers that it has, until its
+# memory runs out (moby/buildkit#6088).
+CACHE_DEFAULTS = {"mode": "max", "compression": "zstd", "force-compression": "true"}
 
 
 @dataclass(frozen=True)
