@@ -44,6 +44,22 @@ def test_instruction_set(tmp_path, flags, built, expected):
 
 
 @pytest.mark.parametrize(
+    ("saved", "words", "environ", "release", "expected"),
+    [
+        ("torch_aot_compile", "", {}, "0.35.0", "warning: VLLM_USE_AOT_COMPILE=0"),
+        ("nothing", "", {}, "0.35.0", None),
+        ("torch_aot_compile", "--enforce-eager", {}, "0.35.0", None),
+        ("torch_aot_compile", "", {"VLLM_USE_AOT_COMPILE": "1"}, "0.35.0", None),
+        ("torch_aot_compile", "", {}, "0.36.0rc1", None),
+    ],
+)
+def test_warm_start(tmp_path, saved, words, environ, release, expected):
+    (tmp_path / "torch_compile_cache" / saved).mkdir(parents=True)
+    attempt = start(machine(tmp_path), words, environ | {"VLLM_CACHE_ROOT": str(tmp_path)}, release=release)
+    assert_outcome(check_cpu.warm_start(attempt), expected)
+
+
+@pytest.mark.parametrize(
     ("features", "words", "expected"),
     [("fp asimd", "", "warning: --dtype float32"), ("fp bf16", "", None), ("fp", "--dtype float32", None)],
 )

@@ -1,4 +1,4 @@
-"""Start-up checks of the CPU images: instruction sets, triton-cpu, memory and the CPU quota."""
+"""Start-up checks of the CPU images: instruction sets, triton-cpu, memory, the CPU quota and warm starts."""
 
 import math
 import os
@@ -10,6 +10,8 @@ from vllm_tools.launcher.findings import GIB, Finding, Start
 _DEFAULT_MEMORY_SHARE = 0.92
 # The API server and the engine core, which vLLM leaves out when it sizes the worker's share.
 _OTHER_PROCESSES = 1.5 * GIB
+# The last release known to save a compiled CPU model in a form that it cannot load again.
+_LAST_TO_RECOMPILE = (0, 35)
 
 
 def instruction_set(start: Start) -> Iterator[Finding]:
@@ -103,3 +105,16 @@ def cpu_quota(start: Start) -> Iterator[Finding]:
         f"use --cpuset-cpus {','.join(map(str, cores[:count]))} in place of --cpus, or set "
         f"VLLM_CPU_OMP_THREADS_BIND=nobind and OMP_NUM_THREADS={count}.",
     )
+
+
+def warm_start(start: Start) -> Iterator[Finding]:
+    compiled_before = os.path.isdir(
+        f"{start.environ.get('VLLM_CACHE_ROOT')}/torch_compile_cache/torch_aot_compile"
+    )
+    chosen = "enforce-eager" in start.options or "VLLM_USE_AOT_COMPILE" in start.environ
+    release = tuple(int(part) for part in start.image.release.split(".")[:2] if part.isdigit())
+    if compiled_before and not chosen and release <= _LAST_TO_RECOMPILE:
+        yield Finding(
+            "On CPUs, vLLM cannot load the compiled model that it saved, and repeats most of that work at each start.",
+            "set VLLM_USE_AOT_COMPILE=0, so that Inductor's own cache is used. It fills during the next start.",
+        )

@@ -20,6 +20,7 @@ _BY_DEVICE: dict[str, list[Check]] = {
         check_cpu.triton_cpu,
         check_cpu.memory,
         check_cpu.cpu_quota,
+        check_cpu.warm_start,
     ],
     "cuda": [check_gpu.gpu],
 }
