@@ -33,6 +33,8 @@ def test_a_python_patch_from_windows_changes_only_the_last_layers(
     patched = builds.build(containers, *same_choices, "--patch", patch)
     source = "import json, vllm.greeting; print(json.dumps(vllm.greeting.TEXT))"
     assert builds.run_json(containers, patched, source) == "hello"
+    # A patch may change what a model's class supports, so the release's answers must not come along.
+    assert containers.run(patched, ["find", "/opt/vllm-images", "-path", "*/modelinfos/*"]).output == ""
     # The four are vLLM's Python files, the tools, the working folder and the gate.
     assert builds.layers(client, patched)[:-4] == builds.layers(client, image)[:-4]
     newest = [layer["Size"] for layer in client.api.history(patched) if layer["Size"]][:2]

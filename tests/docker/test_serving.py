@@ -43,6 +43,12 @@ def test_the_model_was_compiled_into_this_users_and_cpus_cache(server):
     assert all(re.match(rf"/cache/user-{UID}/cpu-\w{{8}}/", path) for path in libraries), libraries
 
 
+def test_vllm_took_the_images_answer_about_the_models_class(server):
+    # An answer that vLLM works out for itself replaces the link with a file.
+    find = ["find", "/cache", "-path", "*/modelinfos/*-LlamaForCausalLM.json", "-printf", "%y"]
+    assert set(server.container.exec_run(find).output.decode()) == {"l"}
+
+
 def test_nothing_tried_to_write_elsewhere(server):
     # huggingface_hub keeps a model's file list readable to its downloader alone, and does without it.
     log = re.sub("Ignoring corrupted tree cache file .*", "", serving.log(server.container))

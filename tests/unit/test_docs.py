@@ -231,7 +231,7 @@ def test_every_option_is_on_its_programs_page(program):
 
 
 DECLARED = {
-    "build arguments": (ARGUMENTS - {"DEVICE", "TARGETARCH"}, ["building.md", "network.md"]),
+    "build arguments": (ARGUMENTS - {"BUILDARCH", "DEVICE", "TARGETARCH"}, ["building.md", "network.md"]),
     "contexts": (CONTEXTS, ["building.md"]),
     "secrets": (SECRETS, ["network.md"]),
     "labels": (LABELS, ["building.md"]),

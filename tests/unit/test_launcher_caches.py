@@ -9,6 +9,7 @@ import pytest
 
 from support.launcher import machine
 from vllm_tools.launcher import caches, recovery
+from vllm_tools.launcher.main import link_missing
 
 HOME = {"HOME": "/home/vllm"}
 CPU = "vendor_id : GenuineIntel\ncpu family : 6\nmodel : 85\ncpu MHz : 2000\nflags : sse avx2\n\n"
@@ -91,3 +92,16 @@ def test_the_hook_leaves_only_variables_behind():
     environ = {"XDG_CACHE_HOME": "/data"}
     output = subprocess.check_output([sys.executable, "-ISc", code, hook], env=environ, text=True)
     assert output.split() == ["/data/huggingface", "True", "False"]
+
+
+def test_shipped_answers_are_linked_beside_those_that_vllm_wrote(tmp_path):
+    shipped, cache = tmp_path / "shipped", tmp_path / "cache"
+    for path in (shipped / "a.json", shipped / "b.json", cache / "b.json"):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(path.parent.name)
+    for _ in range(2):
+        link_missing(str(shipped), str(cache))
+    assert {path.name: path.read_text() for path in cache.iterdir()} == {
+        "a.json": "shipped",
+        "b.json": "cache",
+    }

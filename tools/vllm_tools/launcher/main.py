@@ -13,6 +13,7 @@ from vllm_tools.launcher.findings import Finding, Start
 from vllm_tools.launcher.system import System
 
 VLLM = "/opt/venv/bin/vllm"
+MODEL_INFOS = "/opt/vllm-images/modelinfos"
 SKIP_VARIABLE = "SKIP_STARTUP_CHECKS"
 REFUSED = os.EX_CONFIG
 # What vLLM gets on top of its --shutdown-timeout, so that a plain stop is over within 5 s.
@@ -45,7 +46,7 @@ def vllm(words: list[str]) -> NoReturn:
         if "help" not in options:
             if start := _start(options):
                 _report(checks.run(start))
-            _recover()
+            _ready_cache()
     elif words[:1] in (["bench"], ["run-batch"]) and (start := _start(arguments.Options())):
         _report([finding._replace(fatal=False) for finding in check_storage.model_cache(start)])
     _run([VLLM, *words], grace)
@@ -82,13 +83,24 @@ def _report(findings: list[Finding]) -> None:
         sys.exit(REFUSED)
 
 
-def _recover() -> None:
+def _ready_cache() -> None:
     root = os.environ["VLLM_CACHE_ROOT"]
-    with suppress(OSError):  # An unwritable cache has been reported, or the user chose not to know.
+    # An unwritable cache has been reported, or the user chose not to know. The CUDA image ships no answers.
+    with suppress(OSError):
         for path in recovery.claim(
             root, [f"{root}/torch_compile_cache", os.environ["TORCHINDUCTOR_CACHE_DIR"]]
         ):
             _say(f"note: removed {path}, which an interrupted compilation left unfinished.")
+        link_missing(MODEL_INFOS, f"{root}/modelinfos")
+
+
+def link_missing(shipped: str, cache: str) -> None:
+    """Links, so that they follow the image. vLLM checks each answer's hash, and replaces a link that is stale."""
+    names = os.listdir(shipped)
+    os.makedirs(cache, exist_ok=True)
+    for name in set(names).difference(os.listdir(cache)):
+        with suppress(FileExistsError):  # Another server is starting too.
+            os.symlink(f"{shipped}/{name}", f"{cache}/{name}")
 
 
 def _run(command: list[str], grace: float | None) -> NoReturn:

@@ -1,0 +1,47 @@
+"""Fills vLLM's model-inspection cache for every architecture: python model_infos.py CHANGES FOLDER
+
+On a first start vLLM imports itself once more, in a child process, only to learn what the model's class supports.
+The answers depend on the image alone, so they are worked out once, by vLLM's own code. An architecture
+that is missing here is inspected at run time, as usual.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+
+def inspect_all() -> list[str]:
+    """Return the architectures that could not be inspected, such as those that need an optional package."""
+    from vllm.model_executor.models import registry
+
+    # The child process keeps CUDA out of a server. Here it would only repeat the imports hundreds of times.
+    registry._run_in_subprocess = lambda function: function()
+    failed = []
+    for name, model in registry.ModelRegistry.models.items():
+        try:
+            model.inspect_model_cls()
+        except Exception:
+            failed.append(name)
+    return failed
+
+
+def main(changes: Path, folder: Path) -> None:
+    if json.loads(changes.read_text()):
+        print(
+            "vLLM's Python files were changed, so models are inspected at run time and the rebuild stays short."
+        )
+        return
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["VLLM_CACHE_ROOT"] = cache
+        failed = inspect_all()
+        answers = sorted(Path(cache, "modelinfos").glob("*.json"))
+        for answer in answers:
+            shutil.copyfile(answer, folder / answer.name)
+    print(f"Inspected {len(answers)} model classes. Left for run time: {', '.join(failed) or 'none'}.")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
