@@ -1,5 +1,7 @@
 """What the images hold, and what they must not."""
 
+from itertools import takewhile
+
 import pytest
 from packaging.version import Version
 
@@ -41,6 +43,15 @@ VLLM_METADATA = """
 import importlib.metadata, json
 dist = importlib.metadata.distribution("vllm")
 print(json.dumps([dist.requires, sorted(file.name for file in dist.files if file.name.startswith("_C"))]))
+"""
+INSPECT_AFRESH = """
+import json, os, pathlib
+from vllm.model_executor.models.registry import ModelRegistry
+for name in ("Qwen2VLForConditionalGeneration", "WhisperForConditionalGeneration"):
+    ModelRegistry.models[name].inspect_model_cls()
+shipped = pathlib.Path("/opt/vllm-images/modelinfos")
+fresh = pathlib.Path(os.environ["VLLM_CACHE_ROOT"], "modelinfos").glob("*.json")
+print(json.dumps([len(os.listdir(shipped)), [file.read_text() == (shipped / file.name).read_text() for file in fresh]]))
 """
 EXTENSION_FILES = {"avx2": "_C_AVX2.abi3.so", "avx512": "_C_AVX512.abi3.so", "avx512bf16": "_C.abi3.so"}
 
@@ -92,11 +103,48 @@ def test_size_budgets(image, device, facts, client):
     assert max(sizes) <= LAYER_BUDGET
 
 
+def bytes_stored_twice(image, client, containers):
+    """What the layers above Debian's hold and a container does not see, since a later layer replaced or removed it."""
+    newest_first = client.api.history(image)
+    ours = takewhile(lambda layer: "apt.sh install" not in layer["CreatedBy"], newest_first)
+    seen = containers.run(
+        image, ["/opt", "/usr/local", "!", "-type", "d", "-printf", "%s\n"], entrypoint=["find"]
+    )
+    return sum(layer["Size"] for layer in ours) - sum(map(int, seen.stdout.split()))
+
+
+def test_no_file_is_stored_in_two_layers(image, engine, client, containers):
+    if engine.info["Driver"] != "overlay2":
+        pytest.skip("only the classic image store gives a layer's size in exact bytes")
+    # The allowance is for /etc/passwd and a link beside it.
+    assert 0 <= bytes_stored_twice(image, client, containers) < 2000
+    copied_up = containers.derive(image, "USER 0\nRUN chmod 700 /opt/vllm-images/strip_pins.py")
+    assert bytes_stored_twice(copied_up, client, containers) > 2000
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_the_release_before_has_the_same_torch_and_nvidia_layers(image, facts, client, containers):
+    if (facts["release"], facts["wheelhouse"]) != ("0.35.0", []):
+        pytest.skip("this compares the two locks that ship")
+    older = builds.build(containers, "--device", "cuda", "--release", "0.33.0")
+    shared = builds.layers_through(client, image, "nvidia-compilers")
+    assert builds.layers(client, older)[: len(shared)] == shared
+    assert builds.installed(containers, older)["vllm"] == "0.33.0"
+
+
 @pytest.mark.cpu
 def test_compiled_ops_agree_with_torch(image, facts, containers):
     loaded = builds.run_json(containers, image, OP_AGAINST_TORCH)
     assert len(loaded) == 1
     assert loaded[0] in ([EXTENSION_FILES[isa] for isa in facts["cpu_isa"]] or ["_C.abi3.so"])
+
+
+@pytest.mark.cpu
+def test_the_shipped_answers_about_models_are_vllms_own(image, containers):
+    count, same = builds.run_json(containers, image, INSPECT_AFRESH)
+    assert count > 200
+    assert same == [True, True]
 
 
 @pytest.mark.cpu

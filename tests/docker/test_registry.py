@@ -168,11 +168,35 @@ def test_what_the_engine_cannot_do_is_refused_before_the_build(build, classic, o
     assert "Building" not in done.stderr
 
 
+def test_a_cache_is_exported_from_an_engine_that_has_gzip_and_zstd_layers(build, pushed, registry, worker):
+    options = ["--source", pushed.source, "--cpu-isa=all"]
+    succeeds(build(worker, *options, "--no-cache", "--tag=as-gzip"))
+    image, cache = f"{registry.address}/vllm:mixed", f"{registry.address}/cache:mixed"
+    succeeds(build(worker, *options, "--push", "--tag", image, "--cache-to", cache))
+    assert "mixed" in registry.http.get("/v2/cache/tags/list").json()["tags"]
+
+
 def test_a_registry_that_is_away_is_named(build, pushed, worker):
     address = f"127.0.0.1:{free_port()}"
     message = fails(build(worker, "--source", pushed.source, "--push", "--tag", f"{address}/vllm:lost"))
     assert address in message
     assert "registry" in message.splitlines()[-1]
+
+
+def test_refresh_takes_debians_updates_and_later_builds_keep_them(environment, worker, registry, tmp_path):
+    base = f"{registry.address}/base:aged"
+    make_old = "sed -i '/^Package: sed$/,/^$/s/^Version: .*/Version: 1.0/' /var/lib/dpkg/status"
+    options = ["--push", "--provenance=false", "--network=none", "--tag", base, "--file=-", str(tmp_path)]
+    worker.run("buildx", "build", *options, input=f"FROM {environment['BASE_IMAGE']}\nRUN {make_old}")
+    own = environment | {"BASE_IMAGE": base, "VLLM_IMAGES_STATE": str(tmp_path / "state")}
+
+    def updates_sed(*flags):
+        said = succeeds(vllm_images("build", "--verbose", "--tag=fresh", *flags, env=own, engine=worker))
+        return "over (1.0)" in said, worker.inspect_image("fresh")["Id"]
+
+    first, refreshed, later = updates_sed(), updates_sed("--refresh"), updates_sed()
+    assert [updated for updated, _ in (first, refreshed, later)] == [True, True, False]
+    assert first[1] != refreshed[1] == later[1]
 
 
 @pytest.fixture(scope="module")

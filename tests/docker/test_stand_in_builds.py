@@ -4,14 +4,16 @@ The stand-in triton is not triton-cpu: it shows that a wheel of that name surviv
 """
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from support import builds
-from support.command import fails, succeeds, vllm_images
+from support.command import command_line, fails, succeeds, vllm_images
 from support.containers import free_port
 from support.self_signed import write_certificate
 from support.stand_ins import RELEASE, TRITON_FILES, stand_in_triton, upstream_hosts
@@ -167,6 +169,28 @@ def test_a_bad_patch_and_unmet_requirements_stop_before_the_wheel(hosts, contain
     message = fails(vllm_images("build", "--tag", tag, "--patch", patch, env=hosts.environment))
     assert "transformers" in message
     assert f"vllm-images lock {RELEASE} --source" in message
+
+
+def test_an_interrupted_build_keeps_the_last_image_and_resumes(
+    engine, hosts, default_image, containers, tmp_path
+):
+    tag = builds.new_tag(containers)
+    engine.run("tag", default_image, tag)
+    # A package with a new name each time, so that its layer is in no cache.
+    name = tag.replace("-", "_")
+    make_wheel(tmp_path, name, "1", {f"{name}.py": ""})
+    options = ("build", "--verbose", "--tag", tag, "--wheelhouse", tmp_path)
+    environment = os.environ | hosts.environment
+    with subprocess.Popen(command_line(*options), env=environment, stderr=subprocess.PIPE, text=True) as run:
+        assert any(f"+ {tag}==1" in line for line in run.stderr)
+        # On to a step after the wheel's own, and before the gate.
+        assert any("[vllm-openai " in line and "COPY" in line for line in run.stderr)
+        run.send_signal(signal.SIGTERM)
+        assert "Traceback" not in run.stderr.read()
+    assert run.returncode == 128 + signal.SIGTERM
+    assert engine.inspect_image(tag)["Id"] == engine.inspect_image(default_image)["Id"]
+    assert f"+ {tag}==1" not in succeeds(vllm_images(*options, env=hosts.environment))
+    assert tag in builds.installed(containers, tag)
 
 
 @pytest.mark.slow

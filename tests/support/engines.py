@@ -1,7 +1,9 @@
 """Engines for tests that must not disturb the one in use."""
 
+import os
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,6 +11,14 @@ import pytest
 
 from vllm_images import debian, engine, paths
 from vllm_images.private_engine import OTHER_BRIDGE, PrivateEngine
+
+
+def _remove(folder):
+    """Many files at once: on a disk that discards each file's blocks, one at a time takes minutes."""
+    files = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(os.unlink, files))
+    shutil.rmtree(folder)
 
 
 @contextmanager
@@ -22,7 +32,7 @@ def throwaway_folder(prefix="throwaway-"):
         yield folder
     finally:
         PrivateEngine(folder).stop()
-        shutil.rmtree(folder)
+        _remove(folder)
 
 
 @contextmanager

@@ -17,7 +17,8 @@ DOCKER_FLAGS = """
 """.split()  # noqa: SIM905
 VLLM_FLAGS = """
     --config --dtype --enforce-eager --gpu-memory-utilization --grpc --headless --host --kv-cache-memory-bytes
-    --max-model-len --nnodes --pipeline-parallel-size --port --shutdown-timeout --ssl-cert-reqs --ssl-certfile --uds
+    --master-addr --max-model-len --nnodes --node-rank --pipeline-parallel-size --port --shutdown-timeout
+    --ssl-cert-reqs --ssl-certfile --uds
 """.split()  # noqa: SIM905
 PIP_FLAGS = ["--hash", "--no-deps", "--pre", "--require-hashes"]
 VLLM_VARIABLES = ["VLLM_CUDA_COMPATIBILITY_PATH", "VLLM_NCCL_SO_PATH", "VLLM_USE_FLASHINFER_SAMPLER"]
