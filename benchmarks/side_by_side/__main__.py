@@ -1,6 +1,7 @@
 """Build a plain baseline, measure it beside our images, and write a table and a chart."""
 
 import argparse
+import signal
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
@@ -66,6 +67,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
     try:
         run(parse(sys.argv[1:]))
     except (UserError, ToolError) as error:

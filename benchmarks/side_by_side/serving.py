@@ -12,7 +12,8 @@ from vllm_images.network import host_network, shared_bundle
 from vllm_images.serve_plan import mount
 
 CLIENTS = {1: "1 client", 8: "8 clients"}
-SAMPLES = 2
+SAMPLES = 3
+ADVICE = "VLLM_USE_AOT_COMPILE=0"  # docs/running.md says why
 DOWNLOAD = f"""
 from huggingface_hub import snapshot_download
 snapshot_download({MODEL!r}, allow_patterns=["*.json", "*.txt", "*.safetensors"])
@@ -61,24 +62,36 @@ def eager(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figure]
 
 
 def compiled(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figure]:
-    start = Figure("First token, compiled, our cache warm", "s", target=0.6)
-    first = Figure("First token, compiled, empty cache", "s")
+    fresh: list[float] = []
+    first = Figure("First token, compiled, empty cache", "s", baseline=fresh)
+    warm = Figure("First token, compiled, warm cache", "s", target=0.6, baseline=fresh)
+    advised = Figure(f"The same with {ADVICE}", "s", target=0.6, baseline=fresh)
     speeds = {
         clients: Figure(f"Tokens a second, {words}", "", target=1.0, more_is_better=True)
         for clients, words in CLIENTS.items()
     }
-    with downloaded_model(engine, ours) as models, _volume(engine, "/cache") as cache:
+    with (
+        downloaded_model(engine, ours) as models,
+        _volume(engine, "/cache") as cache,
+        _volume(engine, "/cache") as other_cache,
+    ):
+        with_advice = [models, other_cache, f"--env={ADVICE}"]
+        with serve(engine, ours, with_advice):
+            ui.say("  compiled: one cache is warm")
         with serve(engine, ours, [models, cache]) as server:
             first.ours.append(server.first_token)
         for _ in range(rounds):
             for side, image, options in (("baseline", baseline, [models]), ("ours", ours, [models, cache])):
                 with serve(engine, image, options) as server:
-                    start.add(side, server.first_token)
+                    warm.add(side, server.first_token)
                     for clients, figure in speeds.items():
                         figure.add(side, *(server.tokens_a_second(clients) for _ in range(SAMPLES)))
-            ui.say(f"  compiled: baseline {start.baseline[-1]:.0f} s, ours {start.ours[-1]:.0f} s")
-        first.baseline = start.baseline
-        return [first, start, *speeds.values(), *_preloads(engine, ours, [models, cache], speeds)]
+            with serve(engine, ours, with_advice) as server:
+                advised.ours.append(server.first_token)
+            ui.say(
+                f"  compiled: baseline {fresh[-1]:.0f} s, ours {warm.ours[-1]:.0f} and {advised.ours[-1]:.0f} s"
+            )
+        return [first, warm, advised, *speeds.values(), *_preloads(engine, ours, [models, cache], speeds)]
 
 
 def _preloads(engine: Engine, ours: str, options: list[str], speeds: dict[int, Figure]) -> Iterator[Figure]:
@@ -88,5 +101,5 @@ def _preloads(engine: Engine, ours: str, options: list[str], speeds: dict[int, F
         name = os.path.basename(library).partition(".")[0]
         with serve(engine, ours, [*options, f"--env=LD_PRELOAD={library}"]) as server:
             for clients, both in speeds.items():
-                alone = [server.tokens_a_second(clients) for _ in range(2 * SAMPLES)]
+                alone = [server.tokens_a_second(clients) for _ in range(SAMPLES)]
                 yield Figure(f"{both.name}, only {name}", "", ours=alone, baseline=both.baseline)
