@@ -53,6 +53,14 @@ shipped = pathlib.Path("/opt/vllm-images/modelinfos")
 fresh = pathlib.Path(os.environ["VLLM_CACHE_ROOT"], "modelinfos").glob("*.json")
 print(json.dumps([len(os.listdir(shipped)), [file.read_text() == (shipped / file.name).read_text() for file in fresh]]))
 """
+LINEAR_LAYER = """
+import torch
+from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
+layer, x = torch.nn.Linear(576, 3072).requires_grad_(False), torch.randn(8, 576)
+expected = layer(x)
+dispatch_cpu_unquantized_gemm(layer, remove_weight=True)
+torch.testing.assert_close(layer.cpu_linear(x, layer.weight, layer.bias), expected, atol=1e-4, rtol=1e-4)
+"""
 EXTENSION_FILES = {"avx2": "_C_AVX2.abi3.so", "avx512": "_C_AVX512.abi3.so", "avx512bf16": "_C.abi3.so"}
 
 
@@ -138,6 +146,17 @@ def test_compiled_ops_agree_with_torch(image, facts, containers):
     loaded = builds.run_json(containers, image, OP_AGAINST_TORCH)
     assert len(loaded) == 1
     assert loaded[0] in ([EXTENSION_FILES[isa] for isa in facts["cpu_isa"]] or ["_C.abi3.so"])
+
+
+@pytest.mark.cpu
+def test_float32_matmuls_avoid_the_scalar_loop_of_debians_onednn(image, facts, containers):
+    if facts["sources"] != "pypi":
+        pytest.skip("this image has the official wheel's oneDNN")
+    result = containers.python(image, LINEAR_LAYER, environment={"ONEDNN_VERBOSE": "1"})
+    assert result.code == 0, result.output
+    assert "gemm:jit:f32" not in result.output
+    # Either a kernel of oneDNN's ran, as on AVX-512, or vLLM said that it turned to torch.
+    assert ",matmul,brg" in result.output or "fallback to torch linear" in result.output
 
 
 @pytest.mark.cpu
