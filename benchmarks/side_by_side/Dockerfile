@@ -19,12 +19,14 @@ EOF
 # One stage and uv's defaults: no bytecode, no preloads, nothing removed. `wheels` has our vLLM wheel and our lock.
 FROM base AS baseline
 ARG DEBIAN_MIRROR DEBIAN_SECURITY_MIRROR PYPI_INDEX
-RUN --mount=target=/project --mount=type=secret,id=ca --mount=type=secret,id=netrc \
-    bash /project/tools/apt/apt.sh install /project/requirements/debian/runtime.txt
-RUN --mount=target=/project --mount=from=wheels,target=/wheels --mount=type=secret,id=ca --mount=type=secret,id=netrc <<EOF
+RUN --mount=source=tools/apt,target=/kit --mount=source=requirements/debian/runtime.txt,target=/packages.txt \
+    --mount=type=secret,id=ca --mount=type=secret,id=netrc bash /kit/apt.sh install /packages.txt
+RUN --mount=source=tools/vllm_tools/build,target=/kit/vllm_tools/build --mount=source=requirements/uv.txt,target=/uv.txt \
+    --mount=source=tools/vllm_tools/errors.py,target=/kit/vllm_tools/errors.py --mount=from=wheels,target=/wheels \
+    --mount=type=secret,id=ca --mount=type=secret,id=netrc <<EOF
 set -e
-export PYTHONPATH=/project/tools
-python3 -B -m vllm_tools.build.bootstrap /project/requirements/uv.txt
+export PYTHONPATH=/kit
+python3 -B -m vllm_tools.build.bootstrap /uv.txt
 python3 -B -c "
 from vllm_tools.build import install, network
 network.configure()
