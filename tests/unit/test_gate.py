@@ -121,6 +121,14 @@ def test_a_waiver_covers_only_its_paths_and_is_reported(image):
     assert "a/two.py" in image.only_fault("files", waivers=["a/o*.py"])
 
 
+@pytest.mark.parametrize(("version", "faults"), [("2.0.4", set()), ("3.0.0", {"files"})])
+def test_a_stale_record_excuses_only_its_version(image, version, faults):
+    extension = "PyNvVideoCodec/PyNvVideoCodec_130.cpython-313-x86_64-linux-gnu.so"
+    image.install("pynvvideocodec", version, {extension: ""})
+    append(image.site / extension, "more")
+    assert set(image.faults()) == faults
+
+
 def test_a_record_that_is_known_to_be_stale_excuses_only_its_file(image):
     listing = "decord-0.6.0.dist-info/top_level.txt"
     image.install("decord", "0.6.0", {listing: "", "decord.py": ""})

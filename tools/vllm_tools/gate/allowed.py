@@ -13,9 +13,13 @@ class Overlap(NamedTuple):
     reason: str
 
 
-# Files that differ from their RECORD in the wheel itself.
+# Files that differ from their RECORD in the wheel itself, by package and version.
 STALE_RECORDS = {
-    "decord-0.6.0.dist-info/top_level.txt": "the wheel holds 7 bytes and records 17; no code reads it",
+    "decord 0.6.0": ("*.dist-info/top_level.txt", "the wheel holds 7 bytes and records 17; no code reads it"),
+    "pynvvideocodec 2.0.4": (
+        "*/PyNvVideoCodec_1[23]?.*.so",
+        "both extensions are 36 kB larger than recorded",
+    ),
 }
 
 # Paths that several distributions may own with different contents. The file on disk must still be one owner's.
@@ -26,6 +30,10 @@ ALLOWED_OVERLAPS = [
         "each ships its own build script by accident; nothing imports it after the build",
     ),
 ]
+
+
+def record_is_stale(path: str, owner: str) -> bool:
+    return owner in STALE_RECORDS and fnmatchcase(path, STALE_RECORDS[owner][0])
 
 
 def overlap_is_allowed(path: str, owners: set[str]) -> bool:

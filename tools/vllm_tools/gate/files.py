@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from vllm_tools.findings import Finding, capped, counted
-from vllm_tools.gate.allowed import STALE_RECORDS, overlap_is_allowed
+from vllm_tools.gate.allowed import overlap_is_allowed, record_is_stale
 from vllm_tools.gate.environment import Distribution, Environment, Row
 
 PATHS_PER_GROUP = 5
@@ -27,7 +27,7 @@ def check_files(environment: Environment) -> Finding:
     problems = [
         (_owners(claims[path]), claims[path][0][1].path, what)
         for path, what in _damaged(claims).items()
-        if claims[path][0][1].path not in STALE_RECORDS
+        if not record_is_stale(claims[path][0][1].path, _owners(claims[path]))
     ]
     # Other people's images hold packages from apt, which come without a RECORD.
     unrecorded = [dist for dist in environment.distributions if dist.record is None]
