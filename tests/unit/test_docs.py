@@ -150,7 +150,7 @@ def labels(page, text):
 
 def make_targets_and_variables(page, text):
     lines = found(r"(?:^|[ (])make ([^\n)|&]*)", manual.code(text))
-    named = found(r"(?<!\S)\w[\w-]*", " ".join(lines))
+    named = found(r"(?<!\S)\w[\w-]*", re.sub(r"'[^']*'", "", " ".join(lines)))
     return named - found(r"^([a-z-]+):", MAKEFILE) - found(r"\$[$({]+([A-Z_]+)", MAKEFILE) - MAKE_EXPORTS
 
 
