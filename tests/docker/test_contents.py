@@ -124,10 +124,10 @@ def bytes_stored_twice(image, client, containers):
 def test_no_file_is_stored_in_two_layers(image, engine, client, containers):
     if engine.info["Driver"] != "overlay2":
         pytest.skip("only the classic image store gives a layer's size in exact bytes")
-    # The allowance is for /etc/passwd and a link beside it.
-    assert 0 <= bytes_stored_twice(image, client, containers) < 2000
+    # The allowance is for /etc/passwd, and for links, which the engine and find count differently.
+    assert abs(bytes_stored_twice(image, client, containers)) < 10_000
     copied_up = containers.derive(image, "USER 0\nRUN chmod 700 /opt/vllm-images/strip_pins.py")
-    assert bytes_stored_twice(copied_up, client, containers) > 2000
+    assert bytes_stored_twice(copied_up, client, containers) > 10_000
 
 
 @pytest.mark.cuda
