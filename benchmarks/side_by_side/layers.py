@@ -1,7 +1,6 @@
 """Sizes, and what a rebuild or the next release adds to them."""
 
 import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -10,6 +9,7 @@ from uuid import uuid4
 
 from side_by_side.images import CPU, scratch_tag
 from side_by_side.results import Figure
+from support.command import command_line
 from vllm_images import paths
 from vllm_images.build import build
 from vllm_images.engine import Engine
@@ -46,7 +46,7 @@ def sizes(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figure]
 
 
 def _timed_command(*options: str) -> float:
-    command = [sys.executable, "-m", "vllm_images.cli", "build", f"--sources={CPU.sources}", *options]
+    command = command_line("build", f"--sources={CPU.sources}", *options)
     began = time.monotonic()
     subprocess.run(command, check=True)
     return time.monotonic() - began

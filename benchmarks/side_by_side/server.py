@@ -1,6 +1,5 @@
 """One vLLM server, timed from `docker run` to its first token."""
 
-import socket
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from uuid import uuid4
 
 import httpx
 
+from support.containers import free_port
 from vllm_images.engine import Engine
 from vllm_images.errors import UserError
 
@@ -38,16 +38,10 @@ class Server:
             return sum(pool.map(self.generate, [TOKENS] * clients)) / (time.monotonic() - began)
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
 @contextmanager
 def serve(engine: Engine, image: str, options: Sequence[str], flags: Sequence[str] = ()) -> Iterator[Server]:
     """`options` are Docker's, and must mount the model's cache at /models."""
-    name, port = f"vllm-images-bench-{uuid4().hex[:12]}", _free_port()
+    name, port = f"vllm-images-bench-{uuid4().hex[:12]}", free_port()
     docker = ["--detach", f"--name={name}", "--pull=never", "--network=host", "--shm-size=1g", *options]
     docker += [f"--env={variable}" for variable in VARIABLES]
     try:
