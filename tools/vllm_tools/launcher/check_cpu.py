@@ -5,6 +5,7 @@ import os
 import sysconfig
 from collections.abc import Iterator
 
+from vllm_tools.kernels import native_isa
 from vllm_tools.launcher.findings import GIB, Finding, Start
 
 _DEFAULT_MEMORY_SHARE = 0.92
@@ -26,10 +27,7 @@ def instruction_set(start: Start) -> Iterator[Finding]:
             fatal=True,
         )
         return
-    # vLLM loads exactly one extension, the best that the CPU supports, and has no fallback.
-    needed = "avx2"
-    if flags >= {"avx512f", "avx512vl", "avx512bw", "avx512dq"}:
-        needed = "avx512bf16" if "avx512_bf16" in flags else "avx512"
+    needed = native_isa(" ".join(flags))
     if needed not in start.image.cpu_isa:
         yield Finding(
             f"On this CPU vLLM loads its {needed} kernels, and the image has only "
