@@ -7,9 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from uuid import uuid4
 
-from vllm_images.build import build, buildx, with_base
-from vllm_images.build.failures import explain_failure
-from vllm_images.build.progress import follow
+from vllm_images.build import build, buildx, run_buildx, with_base
 from vllm_images.build.recipe import make_recipe
 from vllm_images.build.request import WHEEL_TARGET, Request
 from vllm_images.engine import Engine
@@ -36,10 +34,7 @@ def build_reference(engine: Engine, stage: str, tag: str, contexts: dict[str, st
     recipe = with_base(recipe, engine, builder)
     recipe.contexts.update(contexts)
     options = [*buildx.arguments(recipe, "vllm-openai", builder), f"--file={DOCKERFILE}", f"--target={stage}"]
-    environment = engine.env | {buildx.NETRC_VARIABLE: recipe.network.netrc}
-    code, log = follow(engine.command(*options), environment, False)
-    if code:
-        raise explain_failure(log)
+    run_buildx(recipe, options, engine)
 
 
 def build_baseline(engine: Engine, ours: str, tag: str) -> None:

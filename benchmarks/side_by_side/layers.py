@@ -10,6 +10,7 @@ from uuid import uuid4
 from side_by_side.images import CPU, scratch_tag
 from side_by_side.results import Figure
 from support.command import command_line
+from support.layers import layers
 from vllm_images import paths
 from vllm_images.build import build
 from vllm_images.engine import Engine
@@ -17,24 +18,15 @@ from vllm_images.engine import Engine
 GB, MB = 10**9, 10**6
 
 
-def layers(engine: Engine, image: str) -> list[tuple[str, int]]:
-    """Each layer's digest and bytes, from the base up."""
-    digests = engine.run("inspect", '--format={{join .RootFS.Layers " "}}', image).stdout.split()
-    history = engine.run("history", "--human=false", "--format={{.Size}} {{.CreatedBy}}", image).stdout
-    rows = [line.split() for line in reversed(history.splitlines())]
-    sizes = [int(row[0]) for row in rows if row[0] != "0" or row[1:2] in (["RUN"], ["COPY"], ["WORKDIR"])]
-    return list(zip(digests, sizes, strict=True))
-
-
 def new_bytes(engine: Engine, old: str, new: str) -> int:
     """An engine stores a layer again when any layer below it differs."""
     before, after = layers(engine, old), layers(engine, new)
     shared = next((n for n, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), len(before))
-    return sum(size for _, size in after[shared:])
+    return sum(layer.size for layer in after[shared:])
 
 
 def _sizes(engine: Engine, image: str) -> list[float]:
-    return [size / GB for _, size in layers(engine, image)]
+    return [layer.size / GB for layer in layers(engine, image)]
 
 
 def sizes(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figure]:

@@ -10,18 +10,21 @@ from uuid import uuid4
 import httpx
 
 from support.containers import free_port
+from support.serving import MODEL, SMALL
 from vllm_images.engine import Engine
 from vllm_images.errors import UserError
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FLAGS = ["--max-model-len=1024", "--kv-cache-memory-bytes=256M", "--dtype=float32"]
 VARIABLES = ["HF_HOME=/models", "HF_HUB_OFFLINE=1", "VLLM_NO_USAGE_STATS=1", "VLLM_HOST_IP=127.0.0.1"]
 TOKENS = 64
 START_SECONDS = 1200
+# A kept connection would time out in a paused server, just as the next sample uses it.
+CLOSE = {"Connection": "close"}
 
 
 @dataclass
 class Server:
+    engine: Engine
+    name: str
     http: httpx.Client
     first_token: float = 0.0
 
@@ -32,31 +35,40 @@ class Server:
         return int(reply.raise_for_status().json()["usage"]["completion_tokens"])
 
     def tokens_a_second(self, clients: int) -> float:
+        self.engine.run("unpause", self.name)
         with ThreadPoolExecutor(clients) as pool:
             list(pool.map(self.generate, [8] * clients))
             began = time.monotonic()
-            return sum(pool.map(self.generate, [TOKENS] * clients)) / (time.monotonic() - began)
+            speed = sum(pool.map(self.generate, [TOKENS] * clients)) / (time.monotonic() - began)
+        self.engine.run("pause", self.name)
+        return speed
 
 
 @contextmanager
 def serve(engine: Engine, image: str, options: Sequence[str], flags: Sequence[str] = ()) -> Iterator[Server]:
-    """`options` are Docker's, and must mount the model's cache at /models."""
+    """It is paused between samples, so that it takes no time from another.
+
+    `options` are Docker's, and must mount the model's cache at /models.
+    """
     name, port = f"vllm-images-bench-{uuid4().hex[:12]}", free_port()
     docker = ["--detach", f"--name={name}", "--pull=never", "--network=host", "--shm-size=1g", *options]
     docker += [f"--env={variable}" for variable in VARIABLES]
     try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as http:
-            server, began = Server(http), time.monotonic()
-            engine.run("run", *docker, image, MODEL, "--host=127.0.0.1", f"--port={port}", *FLAGS, *flags)
-            _first_token(server, engine, name, began + START_SECONDS)
+        with httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", headers=CLOSE, timeout=600, trust_env=False
+        ) as http:
+            server, began = Server(engine, name, http), time.monotonic()
+            engine.run("run", *docker, image, MODEL, "--host=127.0.0.1", f"--port={port}", *SMALL, *flags)
+            _first_token(server, began + START_SECONDS)
             server.first_token = time.monotonic() - began
+            engine.run("pause", name)
             yield server
     finally:
         engine.run("rm", "--force", "--volumes", name, check=False)
 
 
-def _first_token(server: Server, engine: Engine, name: str, deadline: float) -> None:
-    attempt = 0
+def _first_token(server: Server, deadline: float) -> None:
+    engine, name, attempt = server.engine, server.name, 0
     while time.monotonic() < deadline:
         try:
             server.generate(1)

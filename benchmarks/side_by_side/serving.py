@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from side_by_side.results import Figure
-from side_by_side.server import MODEL, serve
+from side_by_side.server import Server, serve
+from support.serving import DOWNLOAD
 from vllm_images import hub, ui
 from vllm_images.engine import Engine
 from vllm_images.network import host_network, shared_bundle
@@ -14,10 +15,6 @@ from vllm_images.serve_plan import mount
 CLIENTS = {1: "1 client", 8: "8 clients"}
 SAMPLES = 3
 ADVICE = "VLLM_USE_AOT_COMPILE=0"  # docs/running.md says why
-DOWNLOAD = f"""
-from huggingface_hub import snapshot_download
-snapshot_download({MODEL!r}, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-"""
 
 
 @contextmanager
@@ -61,15 +58,28 @@ def eager(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figure]
     return [figure]
 
 
+def _speeds(suffix: str = "", target: float | None = None) -> dict[int, Figure]:
+    return {
+        clients: Figure(f"Tokens a second, {words}{suffix}", "", target=target, more_is_better=True)
+        for clients, words in CLIENTS.items()
+    }
+
+
+def _take_turns(baseline: Server, ours: Server, speeds: dict[int, Figure]) -> None:
+    """Sample by sample, since a machine's speed drifts by more than the two sides differ."""
+    for clients, figure in speeds.items():
+        for _ in range(SAMPLES):
+            figure.baseline.append(baseline.tokens_a_second(clients))
+            figure.ours.append(ours.tokens_a_second(clients))
+
+
 def compiled(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figure]:
     fresh: list[float] = []
     first = Figure("First token, compiled, empty cache", "s", baseline=fresh)
     warm = Figure("First token, compiled, warm cache", "s", target=0.6, baseline=fresh)
     advised = Figure(f"The same with {ADVICE}", "s", target=0.6, baseline=fresh)
-    speeds = {
-        clients: Figure(f"Tokens a second, {words}", "", target=1.0, more_is_better=True)
-        for clients, words in CLIENTS.items()
-    }
+    speeds = _speeds(target=1.0)
+    figures = [first, warm, advised, *speeds.values()]
     with (
         downloaded_model(engine, ours) as models,
         _volume(engine, "/cache") as cache,
@@ -80,26 +90,28 @@ def compiled(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figu
             ui.say("  compiled: one cache is warm")
         with serve(engine, ours, [models, cache]) as server:
             first.ours.append(server.first_token)
-        for _ in range(rounds):
-            for side, image, options in (("baseline", baseline, [models]), ("ours", ours, [models, cache])):
-                with serve(engine, image, options) as server:
-                    warm.add(side, server.first_token)
-                    for clients, figure in speeds.items():
-                        figure.add(side, *(server.tokens_a_second(clients) for _ in range(SAMPLES)))
+        for number in range(rounds):
+            with serve(engine, baseline, [models]) as plain:
+                fresh.append(plain.first_token)
+                with serve(engine, ours, [models, cache]) as server:
+                    warm.ours.append(server.first_token)
+                    _take_turns(plain, server, speeds)
+                if number == rounds - 1:
+                    figures += _preloads(plain, ours, [models, cache])
             with serve(engine, ours, with_advice) as server:
                 advised.ours.append(server.first_token)
             ui.say(
                 f"  compiled: baseline {fresh[-1]:.0f} s, ours {warm.ours[-1]:.0f} and {advised.ours[-1]:.0f} s"
             )
-        return [first, warm, advised, *speeds.values(), *_preloads(engine, ours, [models, cache], speeds)]
+    return figures
 
 
-def _preloads(engine: Engine, ours: str, options: list[str], speeds: dict[int, Figure]) -> Iterator[Figure]:
+def _preloads(baseline: Server, ours: str, options: list[str]) -> Iterator[Figure]:
     """Our image with one of its preloaded libraries at a time. The baseline has neither."""
+    engine = baseline.engine
     preloads = engine.run("run", "--rm", "--pull=never", "--network=none", ours, "printenv", "LD_PRELOAD")
     for library in preloads.stdout.strip().split(":"):
-        name = os.path.basename(library).partition(".")[0]
+        speeds = _speeds(f", only {os.path.basename(library).partition('.')[0]}")
         with serve(engine, ours, [*options, f"--env=LD_PRELOAD={library}"]) as server:
-            for clients, both in speeds.items():
-                alone = [server.tokens_a_second(clients) for _ in range(SAMPLES)]
-                yield Figure(f"{both.name}, only {name}", "", ours=alone, baseline=both.baseline)
+            _take_turns(baseline, server, speeds)
+        yield from speeds.values()

@@ -100,7 +100,15 @@ class Folder:
             )
         return replace(request, release=held["release"], sources=held["sources"], platform=held["platform"])
 
+    @property
+    def base_context(self) -> str:
+        return f"docker-image://{self.manifest['base']}"
+
+    @property
+    def build_arguments(self) -> dict[str, str]:
+        return {"SOURCE_DATE_EPOCH": str(self.manifest["created"])}
+
     def load_base(self, engine: Engine) -> str:
         if not engine.inspect_image(self.manifest["base"]):
             engine.run("load", "--input", str(self.path / BASE))
-        return f"docker-image://{self.manifest['base']}"
+        return self.base_context

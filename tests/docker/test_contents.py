@@ -6,6 +6,7 @@ import pytest
 from packaging.version import Version
 
 from support import builds
+from support.layers import digests_through
 
 GB = 10**9
 SIZE_BUDGETS = {"cpu": 5.5 * GB, "cuda": 9.6 * GB}
@@ -132,11 +133,11 @@ def test_no_file_is_stored_in_two_layers(image, engine, client, containers):
 
 @pytest.mark.cuda
 @pytest.mark.slow
-def test_the_release_before_has_the_same_torch_and_nvidia_layers(image, facts, client, containers):
+def test_the_release_before_has_the_same_torch_and_nvidia_layers(image, facts, engine, client, containers):
     if (facts["release"], facts["wheelhouse"]) != ("0.35.0", []):
         pytest.skip("this compares the two locks that ship")
     older = builds.build(containers, "--device", "cuda", "--release", "0.33.0")
-    shared = builds.layers_through(client, image, "nvidia-compilers")
+    shared = digests_through(engine, image, "nvidia-compilers")
     assert builds.layers(client, older)[: len(shared)] == shared
     assert builds.installed(containers, older)["vllm"] == "0.33.0"
 

@@ -10,6 +10,7 @@ import pytest
 
 from support import builds
 from support.containers import Containers, wait_for
+from support.layers import digests_through
 from support.serving import (
     MODEL,
     MODEL_CACHE,
@@ -97,10 +98,8 @@ def wait_until_serving(*nodes):
     wait_for(serving, START_SECONDS, "the server to be ready")
 
 
-def test_extras_leave_the_torch_and_nvidia_layers_alone(extras_image, image, client, containers):
-    assert builds.layers_through(client, extras_image, "torch") == builds.layers_through(
-        client, image, "torch"
-    )
+def test_extras_leave_the_torch_and_nvidia_layers_alone(extras_image, image, engine, client, containers):
+    assert digests_through(engine, extras_image, "torch") == digests_through(engine, image, "torch")
     assert builds.layers(client, extras_image) != builds.layers(client, image)
     assert builds.facts(containers, extras_image)["extras"] == EXTRAS
 

@@ -63,11 +63,3 @@ def facts(containers, image):
 
 def layers(client, image):
     return client.images.get(image).attrs["RootFS"]["Layers"]
-
-
-def layers_through(client, image, name):
-    """The layers up to the one that installs the slice `name`."""
-    steps = [step["CreatedBy"] for step in reversed(client.images.get(image).history())]
-    in_layers = [steps[0], *(step for step in steps[1:] if step.startswith(("RUN", "COPY")))]
-    (count,) = (number for number, step in enumerate(in_layers, 1) if f"build.install # {name} " in step)
-    return layers(client, image)[:count]

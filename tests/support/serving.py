@@ -19,7 +19,7 @@ SMALL = ["--max-model-len=1024", "--kv-cache-memory-bytes=256M", "--dtype=float3
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
 START_SECONDS = 900
 
-_DOWNLOAD = f"""
+DOWNLOAD = f"""
 from huggingface_hub import snapshot_download
 snapshot_download({MODEL!r}, allow_patterns=["*.json", "*.txt", "*.safetensors"])
 """
@@ -79,7 +79,7 @@ def stop(container):
 
 def download_model(containers, image, hub_options):
     volumes = {MODEL_VOLUME: {"bind": MODEL_CACHE}}
-    result = containers.python(image, _DOWNLOAD, timeout=900, user="0", volumes=volumes, **hub_options)
+    result = containers.python(image, DOWNLOAD, timeout=900, user="0", volumes=volumes, **hub_options)
     assert result.code == 0, result.output
 
 

@@ -69,7 +69,7 @@ def with_base(recipe: Recipe, engine: Engine, builder: buildx.Builder) -> Recipe
             )
         folder = offline.Folder(request.offline)
         base = folder.load_base(engine)
-        arguments = {"SOURCE_DATE_EPOCH": str(folder.manifest["created"])}
+        arguments = folder.build_arguments
     else:
         native = recipe.choices.arch == MACHINES.get(platform.machine(), platform.machine())
         if (
@@ -84,14 +84,16 @@ def with_base(recipe: Recipe, engine: Engine, builder: buildx.Builder) -> Recipe
     return replace(recipe, arguments=recipe.arguments | arguments, contexts=recipe.contexts | contexts)
 
 
+def run_buildx(recipe: Recipe, arguments: list[str], engine: Engine) -> None:
+    environment = engine.env | {buildx.NETRC_VARIABLE: recipe.network.netrc}
+    code, log = follow(engine.command(*arguments), environment, recipe.request.verbose)
+    if code:
+        raise explain_failure(log)
+
+
 def run_target(recipe: Recipe, target: str, engine: Engine, builder: buildx.Builder) -> None:
     with buildx.via_archive(recipe, target, builder, engine) as archive:
-        command = engine.command(*buildx.arguments(recipe, target, builder, archive))
-        code, log = follow(
-            command, engine.env | {buildx.NETRC_VARIABLE: recipe.network.netrc}, recipe.request.verbose
-        )
-        if code:
-            raise explain_failure(log)
+        run_buildx(recipe, buildx.arguments(recipe, target, builder, archive), engine)
 
 
 def _outcome(recipe: Recipe, target: str, engine: Engine) -> str:
@@ -147,9 +149,9 @@ def print_commands(request: Request) -> None:
     """Needs no engine, so the base is BASE_IMAGE unless an offline folder names one."""
     recipe = _first_recipe(request)
     if request.offline:
-        manifest = offline.Folder(request.offline).manifest
-        recipe.contexts["base"] = f"docker-image://{manifest['base']}"
-        recipe.arguments["SOURCE_DATE_EPOCH"] = str(manifest["created"])
+        folder = offline.Folder(request.offline)
+        recipe.contexts["base"] = folder.base_context
+        recipe.arguments.update(folder.build_arguments)
         ui.say(f"First run: docker load --input {shlex.quote(str(request.offline / offline.BASE))}")
     else:
         recipe.arguments.update(_refresh_stamp(request.refresh))
