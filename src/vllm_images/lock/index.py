@@ -3,9 +3,8 @@
 import difflib
 import tempfile
 from dataclasses import dataclass
-from html.parser import HTMLParser
 from pathlib import Path
-from urllib.parse import urldefrag, urljoin
+from urllib.parse import urljoin
 
 import httpx
 from packaging.utils import parse_sdist_filename
@@ -14,7 +13,7 @@ from packaging.version import Version
 from vllm_images import paths
 from vllm_images.errors import UserError
 from vllm_images.network import Network, explain
-from vllm_tools.build.index import file_name, sha256
+from vllm_tools.build.index import anchors, file_name, sha256
 
 _JSON = "application/vnd.pypi.simple.v1+json"
 
@@ -26,25 +25,13 @@ class File:
     sha256: str | None
 
 
-class _Links(HTMLParser):
-    def __init__(self, page: str) -> None:
-        super().__init__()
-        self.targets: list[str] = []
-        self.feed(page)
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        if tag == "a" and (target := dict(attrs).get("href")):
-            self.targets.append(target)
-
-
 def _files(response: httpx.Response) -> list[File]:
     base = str(response.url)
     if response.headers.get("content-type", "").startswith(_JSON):
         listed = response.json()["files"]
         return [File(f["filename"], urljoin(base, f["url"]), f["hashes"].get("sha256")) for f in listed]
     files = []
-    for target in _Links(response.text).targets:
-        url, fragment = urldefrag(urljoin(base, target))
+    for url, fragment in anchors(base, response.text):
         algorithm, _, digest = fragment.partition("=")
         files.append(File(file_name(url), url, digest if algorithm == "sha256" else None))
     return files

@@ -15,7 +15,7 @@ from html.parser import HTMLParser
 from http.client import HTTPException
 from pathlib import Path
 from typing import BinaryIO
-from urllib.parse import unquote, urldefrag, urljoin, urlsplit
+from urllib.parse import DefragResult, unquote, urldefrag, urljoin, urlsplit
 
 from vllm_tools.build.network import OFFLINE_WHEELS
 from vllm_tools.errors import ToolError
@@ -46,18 +46,22 @@ def pypi_index() -> str:
     return PyPI.simple_url
 
 
-def links(page_url: str, html: str) -> dict[str, str]:
-    """File name to URL, for one project page of a simple index."""
-    found: dict[str, str] = {}
+def anchors(page_url: str, html: str) -> list[DefragResult]:
+    """Each link of a page, as an absolute URL and its fragment."""
+    found = []
 
     class Anchors(HTMLParser):
         def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
             if tag == "a" and (href := dict(attrs).get("href")):
-                url = urldefrag(urljoin(page_url, href)).url
-                found[file_name(url)] = url
+                found.append(urldefrag(urljoin(page_url, href)))
 
     Anchors().feed(html)
     return found
+
+
+def links(page_url: str, html: str) -> dict[str, str]:
+    """File name to URL, for one project page of a simple index."""
+    return {file_name(url): url for url, _ in anchors(page_url, html)}
 
 
 def list_files(index_url: str, project: str) -> dict[str, str]:
