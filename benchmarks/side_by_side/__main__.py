@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> None:
             if part == "compile":
                 figures = compiling.measure(engine, options.from_source)
             elif part == "cuda":
-                figures = layers.cuda(engine)
+                figures = layers.cuda(engine, options.rounds)
             else:
                 figures = SIDE_BY_SIDE[part](engine, *both(), options.rounds)
             print(results.table(figures), flush=True)

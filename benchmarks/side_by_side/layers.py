@@ -37,28 +37,33 @@ def sizes(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figure]
     ]
 
 
-def _timed_command(*options: str) -> float:
-    command = command_line("build", f"--sources={CPU.sources}", *options)
+def _timed_build(device: str, *options: str) -> float:
+    command = command_line("build", f"--device={device}", f"--sources={CPU.sources}", *options)
     began = time.monotonic()
     subprocess.run(command, check=True)
     return time.monotonic() - began
 
 
-def rebuilds(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figure]:
-    same = Figure("Rebuild, nothing changed", "s", limit=5)
-    patched = Figure("Rebuild after a Python patch", "s", limit=60)
-    added = Figure("New layers after a Python patch", "MB", limit=200)
+def _rebuilds(engine: Engine, device: str, image: str, rounds: int) -> list[Figure]:
+    name = f"{device.upper()} image"
+    same = Figure(f"{name}, rebuild with nothing changed", "s", limit=5)
+    patched = Figure(f"{name}, rebuild after a Python patch", "s", limit=60)
+    added = Figure(f"{name}, new layers after a Python patch", "MB", limit=200)
     for _ in range(rounds):
-        same.ours.append(_timed_command("--tag", ours))
+        same.ours.append(_timed_build(device, "--tag", image))
         with scratch_tag(engine) as tag, tempfile.TemporaryDirectory() as folder:
             patch = Path(folder, "new.patch")
             patch.write_text(f"--- /dev/null\n+++ b/vllm/stamp.py\n@@ -0,0 +1 @@\n+STAMP = '{uuid4()}'\n")
-            patched.ours.append(_timed_command("--tag", tag, "--patch", str(patch)))
-            added.ours.append(new_bytes(engine, ours, tag) / MB)
+            patched.ours.append(_timed_build(device, "--tag", tag, "--patch", str(patch)))
+            added.ours.append(new_bytes(engine, image, tag) / MB)
     return [same, patched, added]
 
 
-def cuda(engine: Engine) -> list[Figure]:
+def rebuilds(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figure]:
+    return _rebuilds(engine, "cpu", ours, rounds)
+
+
+def cuda(engine: Engine, rounds: int = 1) -> list[Figure]:
     releases = paths.locked_releases()
     with scratch_tag(engine) as old, scratch_tag(engine) as new:
         for tag, release in ((old, releases[0]), (new, releases[-1])):
@@ -69,4 +74,5 @@ def cuda(engine: Engine) -> list[Figure]:
             Figure("CUDA image on disk", "GB", limit=9.6, ours=[sum(own)]),
             Figure("CUDA image, largest layer", "GB", limit=2.5, ours=[max(own)]),
             Figure(move, "GB", ours=[new_bytes(engine, old, new) / GB]),
+            *_rebuilds(engine, "cuda", new, rounds),
         ]
