@@ -21,7 +21,8 @@ GB, MB = 10**9, 10**6
 def new_bytes(engine: Engine, old: str, new: str) -> int:
     """An engine stores a layer again when any layer below it differs."""
     before, after = layers(engine, old), layers(engine, new)
-    shared = next((n for n, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), len(before))
+    pairs = enumerate(zip(before, after, strict=False))
+    shared = next((n for n, (a, b) in pairs if a.digest != b.digest), len(before))
     return sum(layer.size for layer in after[shared:])
 
 
