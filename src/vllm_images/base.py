@@ -1,4 +1,4 @@
-"""A Debian 13 base made by mmdebstrap, for builds that ask no registry."""
+"""A Debian 13 base as bare as the official slim image, made by mmdebstrap, for builds that ask no registry."""
 
 import hashlib
 import io
@@ -16,7 +16,8 @@ from vllm_tools.build.index import sha256
 # Debian 13's release day. File times are clamped to it, so equal packages give an equal image ID.
 _EPOCH = "1754697600"
 
-# Runs on the host, with the new root as $1: take out the host and the manuals, and keep them out.
+# Runs on the host, with the new root as $1. It removes the host's traces and adds the traits of the official slim
+# image: no documentation, compressed package lists, no package cache and no services started by a package.
 _FINISH = r"""
 set -eu
 cd "${1:?}"
@@ -25,15 +26,20 @@ mv etc/apt/sources.list.d/*debian.sources etc/apt/sources.list.d/new
 mv etc/apt/sources.list.d/new etc/apt/sources.list.d/debian.sources
 find usr/share/doc -type f ! -name copyright -delete
 find usr/share/doc -xtype l -delete
-find usr/share/man usr/share/info usr/share/locale ! -type d -delete
-cat > etc/dpkg/dpkg.cfg.d/no-manuals <<END
-path-exclude /usr/share/doc/*
-path-include /usr/share/doc/*/copyright
-path-exclude /usr/share/info/*
-path-exclude /usr/share/locale/*/LC_MESSAGES/*.mo
-path-exclude /usr/share/man/*
+find usr/share/man usr/share/info usr/share/locale usr/share/lintian ! -type d -delete
+rm -r usr/share/man/*
+{
+    printf 'path-exclude /usr/share/%s/*\n' doc info lintian/overrides locale man
+    echo 'path-include /usr/share/doc/*/copyright'
+} > etc/dpkg/dpkg.cfg.d/docker
+cat > etc/apt/apt.conf.d/docker-clean <<END
+DPkg::Post-Invoke { "find /var/cache/apt -name '*.deb' -delete"; };
+Dir::Cache { pkgcache ""; srcpkgcache ""; };
 END
-echo 'Acquire::Languages "none";' > etc/apt/apt.conf.d/no-languages
+echo 'Acquire::GzipIndexes "true";' > etc/apt/apt.conf.d/docker-gzip-indexes
+echo 'Acquire::Languages "none";' > etc/apt/apt.conf.d/docker-no-languages
+printf '#!/bin/sh\nexit 101\n' > usr/sbin/policy-rc.d
+chmod 755 usr/sbin/policy-rc.d
 """
 
 
@@ -45,7 +51,7 @@ def local_base(network: Network, refresh: bool = False, engine: Engine | None = 
     if not debian.usable():
         return None
     engine = engine or connect()
-    archive = paths.state_dir() / "base" / "image.tar"
+    archive = paths.state_dir() / "base" / "slim.tar"
     with debian.locked(archive.parent):
         tag = None if refresh else archived_tag(archive)
         tag = tag or _make(network, archive)
@@ -63,7 +69,6 @@ def _make(network: Network, archive: Path) -> str:
             "mmdebstrap",
             "--mode=root",
             "--variant=minbase",
-            "--include=ca-certificates",
             "--aptopt=apt.conf",
             "--dpkgopt=force-unsafe-io",
             # With nothing of the host mounted inside, the scratch folder is always safe to delete.

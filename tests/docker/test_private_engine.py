@@ -84,7 +84,7 @@ def test_the_base_replaces_a_stage_and_holds_nothing_of_the_host(host, tmp_path,
     assert (tmp_path / "out/version").read_text().startswith("13.")
 
     with (
-        tarfile.open(paths.state_dir() / "base/image.tar") as archive,
+        tarfile.open(paths.state_dir() / "base/slim.tar") as archive,
         tarfile.open(fileobj=archive.extractfile("layer.tar")) as layer,
     ):
         files = {entry.name.removeprefix(".") for entry in layer if not entry.isdir()}

@@ -168,7 +168,7 @@ def test_the_bases_tag_follows_its_content_and_a_cut_archive_has_none(tmp_path):
 
 
 def test_a_failed_refresh_keeps_the_base(docker, tmp_path):
-    archive = tmp_path / "it's a $state/base/image.tar"
+    archive = tmp_path / "it's a $state/base/slim.tar"
     archive.parent.mkdir(parents=True)
     (tmp_path / "root.tar").write_bytes(b"root")
     tag = base.write_archive(tmp_path / "root.tar", archive)

@@ -52,7 +52,10 @@ prepare() {
         return
     fi
     if [[ -f /run/secrets/ca ]]; then
-        find /etc/ssl/certs /run/secrets \( -name ca-certificates.crt -o -name ca \) -exec awk 1 {} + > "$work/ca.pem"
+        # The slim base has no certificates of its own.
+        for file in /etc/ssl/certs/ca-certificates.crt /run/secrets/ca; do
+            if [[ -f $file ]]; then awk 1 "$file"; fi
+        done > "$work/ca.pem"
     fi
     # apt sends credentials over plain HTTP only to a machine that is named with that scheme.
     if [[ -f /run/secrets/netrc ]]; then sed 'p; s|machine[[:space:]]\+|&http://|' /run/secrets/netrc > "$work/netrc"; fi
