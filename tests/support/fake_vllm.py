@@ -48,7 +48,10 @@ def make_sdist(folder, name, version, files=None):
 
 def populate(folder):
     """vLLM 1.0.0 gives no +cpu hashes and only warns without Triton; 1.1.0 gives them and raises."""
-    older = {"requirements/test/cpu.txt": cpu_lock(hashed=False), "vllm/platforms/cpu.py": platform("warn()")}
+    older = {
+        "requirements/test/cpu.txt": cpu_lock(hashed=False),
+        "vllm/platforms/cpu.py": platform("logger.warning()"),
+    }
     make_sdist(folder, "vllm", "1.0.0", FILES | older)
     make_sdist(folder, "vllm", "1.1.0", FILES)
     make_wheel(folder, "vllm", "1.0.0", tag="cp38-abi3-manylinux_2_28_x86_64")

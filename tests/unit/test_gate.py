@@ -191,7 +191,7 @@ def test_two_dist_infos_of_one_name(image):
 
 def test_an_unreadable_lock_or_image_json_is_a_fault(image):
     image.locked.append("a>=1")
-    assert "runtime.txt:2" in image.only_fault("image-record")
+    assert "runtime.txt, line 2" in image.only_fault("image-record")
     image.locked.clear()
     del image.facts["device"]
     assert "no 'device' entry" in image.only_fault("image-record")

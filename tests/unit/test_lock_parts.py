@@ -51,7 +51,7 @@ def test_requirement_files_read_the_same_however_they_were_saved(encoding):
         (b"-r b.txt", "b.txt, which a.txt includes, is missing"),
         (b"fine\n-e ./here", "a.txt, line 2"),
         (b"<<<<<<< HEAD", "a.txt, line 1"),
-        (b"caf\xe9 latte", "cannot be decoded"),
+        (b"caf\xe9 latte", "a.txt, line 1"),
     ],
 )
 def test_unreadable_requirement_files_are_named(data, message):
@@ -70,6 +70,20 @@ def test_unreadable_requirement_files_are_named(data, message):
 def test_a_tree_that_cannot_be_locked_is_refused(changes, message):
     with pytest.raises(UserError, match=message):
         inputs.requirements(tree(changes), "cpu", "x86_64")
+
+
+@pytest.mark.parametrize(
+    ("source", "required"),
+    [
+        (fake_vllm.platform("logger.warning_once('slow')"), False),
+        (fake_vllm.platform("raise RuntimeError"), True),
+        (fake_vllm.platform("refuse_to_start()"), True),
+        ("if is_x86() and not has_triton():\n    raise RuntimeError\n", True),
+        ("", True),
+    ],
+)
+def test_triton_cpu_is_required_unless_vllm_is_seen_only_to_warn(source, required):
+    assert tree({"vllm/platforms/cpu.py": source}).requires_triton_cpu() is required
 
 
 def test_triton_cpu_is_read_from_the_tree():

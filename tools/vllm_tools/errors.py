@@ -1,4 +1,4 @@
-"""How a tool fails: a cause and a fix on stderr, in the form that `vllm-images build` looks for in a log."""
+"""The one kind of failure that is shown without a traceback, by the command and by every tool in a build or image."""
 
 import sys
 from collections.abc import Callable
@@ -6,10 +6,18 @@ from typing import NoReturn
 
 
 class ToolError(Exception):
-    def __init__(self, cause: str, fix: str) -> None:
-        super().__init__(cause)
+    """A cause and its fix. Programs steer by `code`, which never changes; docs/errors.md lists the codes."""
+
+    def __init__(self, cause: str, fix: str, exit_code: int = 1, code: str = "") -> None:
+        super().__init__(f"{cause}\nFix: {fix}")
         self.cause = cause
         self.fix = fix
+        self.exit_code = exit_code
+        self.code = code
+
+    def report(self) -> str:
+        """The form that `vllm-images build` reads back from a build's log."""
+        return f"error: {self.cause}\n" + (f"code: {self.code}\n" if self.code else "") + f"fix: {self.fix}"
 
 
 def run(main: Callable[[], int | None]) -> NoReturn:
@@ -17,4 +25,5 @@ def run(main: Callable[[], int | None]) -> NoReturn:
         sys.exit(main())
     except ToolError as error:
         sys.stdout.flush()
-        sys.exit(f"error: {error.cause}\nfix: {error.fix}")
+        print(error.report(), file=sys.stderr)
+        sys.exit(error.exit_code)

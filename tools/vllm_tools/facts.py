@@ -11,10 +11,9 @@ from typing import NamedTuple
 from vllm_tools.errors import ToolError
 
 IMAGE_JSON = Path("/opt/vllm-images/image.json")
+PLAN_JSON = Path("/opt/vllm-images/plan.json")
 LOCK_FOLDER = Path("/opt/vllm-images/lock")
 FORMAT = 1
-
-_PIN = re.compile(r"([A-Za-z0-9][\w.-]*)==([\w.!+-]+)((?:\s+--hash=\w+:\w+)*)")
 
 
 class Facts(NamedTuple):
@@ -30,9 +29,13 @@ class Facts(NamedTuple):
     wheelhouse: list[str]
     extras: list[str]
     left_out: dict[str, str]
+    built_by: str = ""
+    """The version of vllm-images. It is empty in images from 0.1.0, which have no plan.json."""
 
 
 class Pin(NamedTuple):
+    """Kept for other programs: spec.requirements.Pin, with `sha256:` in front of each hash."""
+
     name: str
     version: str
     hashes: tuple[str, ...] = ()
@@ -68,6 +71,7 @@ def read_facts(path: Path = IMAGE_JSON) -> Facts | None:
             wheelhouse=[normalise(name) for name in data.get("wheelhouse", [])],
             extras=data.get("extras", []),
             left_out={normalise(name): reason for name, reason in data.get("left_out", {}).items()},
+            built_by=data.get("vllm_images", ""),
         )
     except FileNotFoundError:
         return None
@@ -77,22 +81,12 @@ def read_facts(path: Path = IMAGE_JSON) -> Facts | None:
 
 
 def read_pins(path: Path) -> list[Pin]:
-    """The `name==version --hash=...` lines of one file."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise ToolError(f"cannot read {path}: {error}", "restore the file or rebuild the image") from error
-    pins = []
-    for number, line in enumerate(lines, 1):
-        if not (entry := line.partition("#")[0].strip()):
-            continue
-        if not (match := _PIN.fullmatch(entry)):
-            raise ToolError(
-                f"{path}:{number} is not a pin", "write it as name==version, then any --hash=sha256:..."
-            )
-        hashes = tuple(word.removeprefix("--hash=") for word in match[3].split())
-        pins.append(Pin(normalise(match[1]), match[2], hashes, path.name))
-    return pins
+    from vllm_tools.spec.requirements import read_receipts
+
+    return [
+        Pin(pin.name, pin.version, tuple(f"sha256:{digest}" for digest in pin.hashes), pin.file)
+        for pin in read_receipts(path)
+    ]
 
 
 def read_lock(folder: Path = LOCK_FOLDER) -> list[Pin]:

@@ -12,6 +12,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from vllm_images import paths
 from vllm_images.errors import UserError
 from vllm_tools.build.index import file_name
+from vllm_tools.spec.devices import DEVICES
 
 from . import reqfile
 from .model import ARCHES, GROUPS, TORCH_FAMILY, VLLM_EXTRAS, public
@@ -26,7 +27,7 @@ def folder() -> Path:
 class LeftOut:
     name: str
     reason: str
-    devices: tuple[str, ...] = ("cpu", "cuda")
+    devices: tuple[str, ...] = tuple(DEVICES)
     arches: tuple[str, ...] = ARCHES
     releases: str = ""
     kept_in: tuple[str, ...] = ()

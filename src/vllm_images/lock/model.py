@@ -1,11 +1,17 @@
-"""What is locked: the rows, their architectures, and the files of a row."""
+"""The files of a variant's lock, and the pins in them."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from typing import Any
 
-PYTHON = "3.13"
+from vllm_tools.spec import requirements
+from vllm_tools.spec.devices import TORCH_FAMILY, VARIANTS, Variant
+from vllm_tools.spec.platform import ARCHES, PYTHON_VERSION
+
+__all__ = ["ARCHES", "TORCH_FAMILY"]
+Row, ROWS, PYTHON = Variant, VARIANTS, PYTHON_VERSION
+
+# The newest platform that uv can resolve for and that the image's C library runs.
 MANYLINUX = "manylinux_2_39"
-ARCHES = ("x86_64", "aarch64")
-TORCH_FAMILY = ("torch", "torchaudio", "torchcodec", "torchvision")
 VLLM_EXTRAS = ("audio", "bench", "runai")
 
 # Each lock file, and the files that are installed before it.
@@ -17,27 +23,20 @@ GROUPS: dict[str, tuple[str, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class Row:
-    name: str
-    device: str
-    arches: tuple[str, ...]
-    cpu_torch: bool = False
+class Pin(requirements.Pin):
+    """A pin that takes its version first, because a resolution keeps the name as its key."""
 
-
-ROWS = (
-    Row("cuda", "cuda", ARCHES),
-    Row("cpu-pypi", "cpu", ("x86_64",)),
-    Row("cpu-upstream", "cpu", ARCHES, cpu_torch=True),
-)
-
-
-@dataclass(frozen=True)
-class Pin:
-    version: str
-    via: frozenset[str] = frozenset()
-    hashes: frozenset[str] = frozenset()
-    sdist_only: bool = False
+    def __init__(
+        self,
+        version: str,
+        via: frozenset[str] = frozenset(),
+        hashes: Collection[str] = frozenset(),
+        sdist_only: bool = False,
+        **others: Any,
+    ) -> None:
+        super().__init__(
+            **{"name": ""} | others, version=version, via=via, hashes=hashes, sdist_only=sdist_only
+        )
 
 
 Pins = dict[str, Pin]

@@ -15,8 +15,9 @@ from uv import find_uv_bin
 
 from vllm_images.errors import UserError
 from vllm_images.network import Network
+from vllm_tools.spec.platform import PYTHON_FULL_VERSION
 
-from .model import MANYLINUX, PYTHON, Pin, Pins, versions
+from .model import MANYLINUX, Pin, Pins, versions
 
 _PIN = re.compile(r"^(\S+)==(\S+)(?: +# via (.*))?$", re.MULTILINE)
 # Any other UV_ variable could change the result, which must depend on the inputs alone.
@@ -96,7 +97,7 @@ class Resolver:
                 env["SSL_CERT_FILE"] = str(self.network.ca_file)
             command = [
                 *(find_uv_bin(), "pip", "compile", *arguments, f"--output-file={output}"),
-                *(f"--python-version={PYTHON}", f"--python-platform={self.arch}-{MANYLINUX}"),
+                *(f"--python-version={PYTHON_FULL_VERSION}", f"--python-platform={self.arch}-{MANYLINUX}"),
                 *(f"--python={sys.executable}", "--no-python-downloads", "--config-file=uv.toml"),
                 *("--no-header", "--quiet", "--color=never"),
             ]

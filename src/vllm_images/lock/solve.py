@@ -31,7 +31,7 @@ class Solver:
         solution: Solution = {}
         # Each resolution prefers what was chosen for x86_64 before it, so that images share layers.
         chosen: dict[str, str] = {}
-        for device in ("cuda", "cpu"):
+        for device in dict.fromkeys(row.device for row in ROWS):
             for arch in ARCHES:
                 with ui.step(f"Resolving {device} for {arch}"):
                     groups = inputs.requirements(self.tree, device, arch)
@@ -108,7 +108,7 @@ def _with_earlier_hashes(pins: Pins, kept: Pins) -> Pins:
     """A pin that stays keeps its hashes: a file that appears on the index later is not trusted unasked."""
     same = {n: old for n, old in kept.items() if n in pins and pins[n].version == old.version and old.hashes}
     for name, old in same.items():
-        if old.hashes.isdisjoint(pins[name].hashes):
+        if set(old.hashes).isdisjoint(pins[name].hashes):
             raise UserError(
                 f"No file now offered for {name} {old.version} has a hash that the lock holds.",
                 f"If you trust the new files, add --upgrade-package {name}=={public(old.version)}.",

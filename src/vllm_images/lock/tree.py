@@ -69,14 +69,15 @@ class Tree:
         )
 
     def requires_triton_cpu(self) -> bool:
-        """Whether vLLM raises, rather than warns, on an x86 CPU without Triton."""
-        return any(
-            isinstance(node, ast.If)
-            and "not HAS_TRITON" in ast.unparse(node.test)
-            and "X86" in ast.unparse(node.test)
-            and any(isinstance(statement, ast.Raise) for statement in node.body)
+        """False only where vLLM is seen to do no more than warn on an x86 CPU without Triton."""
+        reactions = [
+            ast.unparse(statement)
             for node in ast.walk(self._module(_CPU_PLATFORM))
-        )
+            if isinstance(node, ast.If)
+            and all(word in ast.unparse(node.test) for word in ("not HAS_TRITON", "X86"))
+            for statement in node.body
+        ]
+        return not reactions or not all(reaction.startswith("logger.warning") for reaction in reactions)
 
     def _module(self, name: str) -> ast.Module:
         try:

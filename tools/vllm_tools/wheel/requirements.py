@@ -1,35 +1,21 @@
 """What a vLLM source tree requires, in a form that a published wheel may carry."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
 from vllm_tools.build.index import file_name
 from vllm_tools.errors import ToolError
-from vllm_tools.plan.pins import image_environment
+from vllm_tools.spec.requirements import applies, read_file
 
 # vLLM lists these for its own images, and leaves them out of its wheel: they are not on PyPI.
 NOT_IN_METADATA = {"flashinfer-cubin", "flashinfer-jit-cache"}
-
-
-def _read(path: Path) -> Iterator[Requirement]:
-    content = path.read_bytes()
-    text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    for number, raw in enumerate(text.splitlines(), 1):
-        line = re.sub(r"(^|\s)#.*", "", raw).strip()
-        if line.startswith("-r "):
-            yield from _read(path.parent / line[3:].strip())
-        elif line and not line.startswith("--"):
-            try:
-                yield Requirement(line)
-            except InvalidRequirement as error:
-                raise ToolError(f"{path.name}, line {number}, is not a requirement", "correct it") from error
 
 
 def without_url(requirement: Requirement) -> Requirement:
@@ -41,6 +27,7 @@ def without_url(requirement: Requirement) -> Requirement:
         raise ToolError(
             f"vLLM would depend on {requirement.name} by URL, which makes its wheel uninstallable with uv",
             f"require {requirement.name} by version, and put its wheel in the wheelhouse",
+            code="url-dependency",
         )
     requirement.specifier = SpecifierSet(f"~={parse_wheel_filename(name)[1].base_version}")
     requirement.url = None
@@ -48,7 +35,7 @@ def without_url(requirement: Requirement) -> Requirement:
 
 
 def source_requirements(tree: Path, device: str) -> list[Requirement]:
-    found = _read(tree / "requirements" / f"{device}.txt")
+    found = (entry.requirement for entry in read_file(tree / "requirements" / f"{device}.txt"))
     return [without_url(each) for each in found if canonicalize_name(each.name) not in NOT_IN_METADATA]
 
 
@@ -59,10 +46,9 @@ def link_to_torch(requirements: list[Requirement], version: str) -> list[Require
 
 def check_lock_meets(requirements: list[Requirement], plan: Mapping[str, Any]) -> None:
     unmet = []
-    environment = image_environment(plan["arch"])
     for requirement in requirements:
         name = canonicalize_name(requirement.name)
-        if name in plan["left_out"] or (requirement.marker and not requirement.marker.evaluate(environment)):
+        if name in plan["left_out"] or not applies(requirement, plan["arch"]):
             continue
         # Which build of a version is installed is the sources' business: torch==X+cpu is met by PyPI's X.
         wanted = SpecifierSet(re.sub(r"\+\w+", "", str(requirement.specifier)))
@@ -73,4 +59,5 @@ def check_lock_meets(requirements: list[Requirement], plan: Mapping[str, Any]) -
         raise ToolError(
             f"the lock of {plan['release']} does not meet this source's requirements: {', '.join(unmet)}",
             f"run: vllm-images lock {plan['release']} --source DIR (a checkout with your changes)",
+            code="lock-unmet",
         )

@@ -1,0 +1,92 @@
+"""The devices that have a Dockerfile, and the variants of each that are locked."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from vllm_tools.errors import ToolError
+from vllm_tools.spec.platform import ARCHES
+
+IMAGE_TARGETS = ("vllm-openai", "vllm-test", "vllm-dev")
+WHEEL_TARGET = "vllm-wheel"
+TORCH_FAMILY = ("torch", "torchaudio", "torchcodec", "torchvision")
+# The default release, and the last one that starts on x86 CPUs without triton-cpu.
+RELEASE = "0.35.0"
+RELEASE_WITHOUT_TRITON_CPU = "0.33.0"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One folder of a release's locks."""
+
+    name: str
+    device: str
+    arches: tuple[str, ...]
+    cpu_torch: bool = False
+    sources: str = "pypi"
+    release: str = RELEASE
+    kernels: str = "prebuilt"
+
+
+VARIANTS = (
+    Variant("cuda", "cuda", ARCHES),
+    Variant("cpu-pypi", "cpu", ("x86_64",), release=RELEASE_WITHOUT_TRITON_CPU, kernels="compiled"),
+    Variant("cpu-upstream", "cpu", ARCHES, cpu_torch=True, sources="upstream"),
+)
+
+# The first two layers hold only what torch pins, so they change only when torch does.
+_NVIDIA = {
+    "nvidia-dnn": r"nvidia-(cudnn|cusparselt|nccl|nvshmem)-cu\d+",
+    "nvidia-math": r"nvidia-(cublas|cufft|cufile|curand|cusolver|cusparse|nvjitlink|nvtx|cuda-(cupti|nvrtc|runtime))",
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    layers: dict[str, str]
+    """The layer of each package in the runtime lock, by a pattern for its name. The first match wins."""
+    steps: tuple[str, ...]
+    """The build steps that only this device has."""
+    version_label: str = ""
+    """What follows the + in the version of vLLM's wheel."""
+    targets: tuple[str, ...] = IMAGE_TARGETS
+    paths: tuple[str, ...] = ()
+    """What its steps must leave in every image."""
+
+    @property
+    def variants(self) -> dict[str, Variant]:
+        return {variant.sources: variant for variant in VARIANTS if variant.device == self.name}
+
+
+DEVICES = {
+    "cpu": Device(
+        "cpu",
+        layers=_NVIDIA | {"torch": "torch", "triton": "triton", "dependencies": ".*"},
+        steps=("debian-build", "onednn", "kernels", "model-infos"),
+        version_label="cpu",
+        targets=(*IMAGE_TARGETS, WHEEL_TARGET),
+    ),
+    # PyPI's torch pins its Triton. FlashInfer moves with nearly every vLLM release, and NVIDIA's compilers seldom do.
+    "cuda": Device(
+        "cuda",
+        layers=_NVIDIA
+        | {
+            "torch": "torch|triton",
+            "nvidia-compilers": "nvidia-.*",
+            "gpu-kernels": "(flashinfer|humming|quack|tilelang|tokenspeed|apache-tvm)(-.*)?",
+            "dependencies": ".*",
+        },
+        steps=("cuda-home", "flashinfer-kernels"),
+        paths=("/usr/local/cuda/bin/nvcc",),
+    ),
+}
+
+
+def one_of(what: str, value: str, allowed: Collection[str]) -> str:
+    if value not in allowed:
+        raise ToolError(f"unknown {what} {value!r}", f"choose from: {', '.join(allowed)}", code="bad-option")
+    return value
+
+
+def device_named(name: str) -> Device:
+    return DEVICES[one_of("device", name, DEVICES)]
