@@ -4,6 +4,8 @@ import hashlib
 import io
 import json
 import platform
+import re
+import shutil
 import tarfile
 import time
 from pathlib import Path
@@ -13,8 +15,10 @@ from vllm_images.engine import ARCH_NAMES, Engine, connect
 from vllm_images.network import Network
 from vllm_tools.build.index import sha256
 
+REPOSITORY = "vllm-images-base"
 # Debian 13's release day. File times are clamped to it, so equal packages give an equal image ID.
 _EPOCH = "1754697600"
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, tarfile.TarError)
 
 # Runs on the host, with the new root as $1. It removes the host's traces and adds the traits of the official slim
 # image: no documentation, compressed package lists, no package cache and no services started by a package.
@@ -44,7 +48,7 @@ chmod 755 usr/sbin/policy-rc.d
 
 
 def local_base(network: Network, refresh: bool = False, engine: Engine | None = None) -> str | None:
-    """Load the base into the engine. The value for `--build-context base=`; None if it cannot be made here.
+    """Load the base into the engine, and return `docker-image://TAG`. None if it cannot be made here.
 
     An `oci-layout://` context would need no engine, but Docker 26's overlay2 store cannot read one.
     """
@@ -54,7 +58,8 @@ def local_base(network: Network, refresh: bool = False, engine: Engine | None = 
     archive = paths.state_dir() / "base" / "slim.tar"
     with debian.locked(archive.parent):
         tag = None if refresh else archived_tag(archive)
-        tag = tag or _make(network, archive)
+        if not tag or not (engine.inspect_image(tag) or _intact(archive)):
+            tag = _make(network, archive)
         if not engine.inspect_image(tag):
             engine.run("load", "--input", str(archive))
     return f"docker-image://{tag}"
@@ -84,7 +89,8 @@ def _mmdebstrap(network: Network) -> dict[str, str]:
     """Unpack the host release's mmdebstrap, and any Perl it lacks; return the variables to run it."""
     tree = paths.state_dir() / "programs" / "mmdebstrap"
     with debian.locked(tree.parent):
-        if not tree.exists():
+        if not (tree / "usr/bin/mmdebstrap").exists():
+            shutil.rmtree(tree, ignore_errors=True)
             with ui.step("Fetching mmdebstrap from Debian's packages"):
                 suite = host_apt.codename() or debian.SUITE
                 debian.unpack(network, {suite: ["mmdebstrap"]}, tree, dependencies=True)
@@ -105,7 +111,7 @@ def write_archive(root: Path, archive: Path) -> str:
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{sha256(root)}"]},
         "history": [{"created_by": f"mmdebstrap --variant=minbase {debian.SUITE}"}],
     }
-    tag = f"vllm-images-base:{hashlib.sha256(json.dumps(config).encode()).hexdigest()[:12]}"
+    tag = f"{REPOSITORY}:{hashlib.sha256(json.dumps(config).encode()).hexdigest()[:12]}"
     manifest = [{"Config": "config.json", "RepoTags": [tag], "Layers": ["layer.tar"]}]
     draft = root.with_name("draft.tar")
     with tarfile.open(draft, "w") as tar:
@@ -123,6 +129,19 @@ def archived_tag(archive: Path) -> str | None:
     """None if the archive is missing or cut short: its manifest comes last."""
     try:
         with tarfile.open(archive) as tar:
-            return str(json.load(tar.extractfile("manifest.json") or io.BytesIO())[0]["RepoTags"][0])
-    except (OSError, ValueError, LookupError, tarfile.TarError):
+            tag = json.load(tar.extractfile("manifest.json") or io.BytesIO())[0]["RepoTags"][0]
+        return str(tag) if re.fullmatch(r"[\w./-]+:[\w.-]+", tag) else None
+    except _DAMAGE:
         return None
+
+
+def _intact(archive: Path) -> bool:
+    try:
+        with tarfile.open(archive) as tar:
+            config = json.load(tar.extractfile("config.json") or io.BytesIO())
+            layer, digest = tar.extractfile("layer.tar") or io.BytesIO(), hashlib.sha256()
+            while chunk := layer.read(1 << 20):
+                digest.update(chunk)
+        return bool(config["rootfs"]["diff_ids"] == [f"sha256:{digest.hexdigest()}"])
+    except _DAMAGE:
+        return False

@@ -49,7 +49,9 @@ def build_command(
     targets: Targets = None,
     release: Release = None,
     sources: Sources = "auto",
-    tag: Annotated[str | None, Option(metavar="NAME", help="Instead of TARGET:DEVICE.")] = None,
+    tag: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Instead of TARGET:DEVICE. Repeat it for more names.")
+    ] = None,
     cpu_isa: Annotated[
         str | None,
         Option(metavar="ISA", help="native (default), all (default with --push), avx2, avx512, avx512bf16."),
@@ -87,12 +89,14 @@ def build_command(
     print_only: Annotated[bool, Option("--print", help="Print the buildx command. Needs no engine.")] = False,
 ) -> None:
     """Build images."""
+    tags = [tag] if isinstance(tag, str) else tag or []
     request = Request(
         device=device,
         targets=list(dict.fromkeys(targets or ["vllm-openai"])),
         release=release,
         sources=sources,
-        tag=tag,
+        tag=tags[0] if tags else None,
+        more_tags=tags[1:],
         cpu_isa=cpu_isa,
         wheelhouse=wheelhouse,
         source=source,
@@ -138,7 +142,7 @@ def serve_command(
     model = vllm_args.pop(0) if vllm_args and not vllm_args[0].startswith("-") else serve.DEFAULT_MODEL
     request = Request(device=one_of("device", device, DEVICES), release=release, sources=sources)
     request.check()
-    docker = engine.connect()
+    docker = engine.connect(buildx=False, create=not image)
     serve.preflight(docker, model, host, port, device, vllm_args)
     raise typer.Exit(
         serve.serve(docker, image or build_if_missing(request, docker), model, vllm_args, device, host, port)
@@ -155,7 +159,7 @@ def doctor_command(
     from vllm_images.doctor import doctor
 
     try:
-        docker = engine.connect()
+        docker = engine.connect(buildx=False, create=False)
     except UserError as error:
         error.exit_code = 2
         raise
@@ -214,7 +218,7 @@ def report_command(
     """Show what fills an image, and write an HTML page and a CycloneDX SBOM."""
     from vllm_images.report import report
 
-    report(engine.connect(), image, output)
+    report(engine.connect(buildx=False, create=False), image, output)
 
 
 @engine_app.command("up")

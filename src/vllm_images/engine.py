@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from urllib.parse import urlsplit
 
 from vllm_images import debian, ui
 from vllm_images.errors import UserError
@@ -47,6 +49,13 @@ class Engine:
                 f"`docker {args[0]}` did not finish within {timeout:g} s.",
                 "Check that the engine answers (`docker info`), then try again.",
             ) from error
+        except OSError as error:
+            raise UserError(
+                f"{self.docker} cannot be run ({error.strerror}).",
+                f"Run `vllm-images engine down` and delete {PrivateEngine().programs}, which is then fetched again."
+                if self.private
+                else "Install Docker's client again.",
+            ) from error
         if check and done.returncode:
             raise _failure(done)
         return done
@@ -58,22 +67,92 @@ class Engine:
         # Some clients exit with 0 when the engine is away.
         if errors := info.get("ServerErrors"):
             raise UserError(redact(" ".join(errors)), "Start the engine, or correct DOCKER_HOST.")
-        return info
+        return _from_podman(info) if "host" in info else info
 
     def inspect_image(self, name: str) -> dict[str, Any] | None:
         done = self.run("image", "inspect", "--", name, check=False)
         if done.returncode == 0:
             details: dict[str, Any] = json.loads(done.stdout)[0]
             return details
-        if "no such image" in done.stderr.lower():
+        if re.search("no such image|image not known", done.stderr, re.IGNORECASE):
             return None
         raise _failure(done)
 
 
-def connect() -> Engine:
+def _from_podman(info: dict[str, Any]) -> dict[str, Any]:
+    """Podman's own `info`, which its `docker` shim prints too, under the names that Docker uses."""
+    host = info["host"]
+    return {
+        "Podman": True,
+        "ServerVersion": info["version"]["Version"],
+        "Architecture": MACHINES.get(host["arch"], host["arch"]),
+        "KernelVersion": host["kernel"],
+        "MemTotal": host["memTotal"],
+        "DockerRootDir": info["store"]["graphRoot"],
+        "SecurityOptions": ["name=rootless"] if host["security"]["rootless"] else [],
+    }
+
+
+def uses_containerd_store(engine: Engine) -> bool:
+    return "io.containerd.snapshotter" in str(engine.info.get("DriverStatus"))
+
+
+def in_virtual_machine(engine: Engine) -> bool:
+    """Docker Desktop on Windows shares its kernel with the WSL distribution that runs this command."""
+    kernel = os.uname().release
+    return bool(
+        engine.info.get("KernelVersion", kernel) != kernel
+        or engine.info.get("OperatingSystem") == "Docker Desktop"
+    )
+
+
+def is_rootless(engine: Engine) -> bool:
+    return "name=rootless" in (engine.info.get("SecurityOptions") or [])
+
+
+def shares_loopback(engine: Engine) -> bool:
+    """Whether `--network host` on a local engine gives a container this machine's loopback."""
+    return not in_virtual_machine(engine) and (not is_rootless(engine) or "Podman" in engine.info)
+
+
+def endpoint(engine: Engine, context: str = "") -> str:
+    """The address of the named Docker context, or of the engine in use. Only the client is asked."""
+    if not context and (host := engine.env.get("DOCKER_HOST") or engine.env.get("CONTAINER_HOST")):
+        return host
+    names = ["--", context] if context else []
+    asked = engine.run("context", "inspect", "--format={{.Endpoints.docker.Host}}", *names, check=False)
+    return "" if asked.returncode else asked.stdout.strip()
+
+
+def is_remote(address: str) -> bool:
+    """A TCP port on loopback counts too, because it is often a tunnel."""
+    return urlsplit(redact(address)).scheme not in ("", "unix", "npipe", "fd", "docker-container")
+
+
+def image_size(engine: Engine, name: str) -> int | None:
+    """The unpacked size, if the engine knows it. The containerd store's own `Size` is the compressed one."""
+    if not (details := engine.inspect_image(name)):
+        return None
+    if not uses_containerd_store(engine):
+        return int(details["Size"])
+    layers = engine.run("history", "--human=false", "--format={{.Size}}", "--", name, check=False)
+    return sum(map(int, layers.stdout.split())) or None
+
+
+def connect(*, buildx: bool = True, create: bool = True) -> Engine:
+    """A caller that only runs images needs no `buildx`, and has no use for a new, empty engine (`create`)."""
     private = PrivateEngine()
     if os.environ.get("DOCKER_HOST") != private.host and (theirs := _users_engine()):
+        if buildx:
+            _require_buildx(theirs)
         return theirs
+    if not create and not private.exists():
+        if podman := shutil.which("podman"):
+            return Engine(podman, dict(os.environ))
+        raise UserError(
+            "No Docker engine answers, so there is no image to run.",
+            "Start the engine that holds the image, or set DOCKER_HOST to it. `vllm-images build` makes an image.",
+        )
     if not debian.usable():
         raise UserError(
             "No Docker engine answers, and a private one can be run only by root on Debian 12 or 13.",
@@ -96,7 +175,7 @@ def attach(private: PrivateEngine) -> Engine:
 
 
 def up() -> Engine:
-    engine = connect()
+    engine = connect(buildx=False)
     ui.say(
         f"Using {'the private' if engine.private else 'your'} engine, Docker {engine.info['ServerVersion']}."
     )
@@ -114,7 +193,7 @@ def down() -> None:
 def env_exports() -> str:
     """Shell lines that point `docker` at the engine in use."""
     private = PrivateEngine()
-    if connect().env.get("DOCKER_HOST") != private.host:
+    if connect(buildx=False).env.get("DOCKER_HOST") != private.host:
         return "# docker already reaches the engine in use"
     lines = [f"export {name}={shlex.quote(value)}" for name, value in private.client_variables().items()]
     lines.append(f'export PATH={shlex.quote(str(private.client_folder / "bin"))}:"$PATH"')
@@ -147,15 +226,23 @@ def _users_engine() -> Engine | None:
                 f"Start that engine, or unset {chosen}.",
             )
         return None
+    engine.private = LABEL in (engine.info.get("Labels") or [])
+    return engine
+
+
+def _require_buildx(engine: Engine) -> None:
+    if "Podman" in engine.info:
+        raise UserError(
+            f"{engine.docker} is Podman, and building with this command needs Docker's buildx.",
+            "Build with `podman build`, as docs/podman.md shows. `doctor` and `serve --image` work with Podman.",
+        )
     plugins = engine.info.get("ClientInfo", {}).get("Plugins") or []
     if not any(plugin.get("Name") == "buildx" and not plugin.get("Err") for plugin in plugins):
         raise UserError(
-            f"Docker {engine.info.get('ServerVersion', '')} answers, but {docker} has no buildx plugin.",
+            f"Docker {engine.info.get('ServerVersion', '')} answers, but {engine.docker} has no buildx plugin.",
             "Install docker-buildx (Debian 13, Ubuntu) or docker-buildx-plugin (Docker's own packages). "
             "Debian 12's docker.io has none: use Docker's packages there.",
         )
-    engine.private = LABEL in (engine.info.get("Labels") or [])
-    return engine
 
 
 def _failure(done: subprocess.CompletedProcess[str]) -> UserError:
@@ -163,5 +250,5 @@ def _failure(done: subprocess.CompletedProcess[str]) -> UserError:
     if "no space left" in reason.lower():
         fix = "Free some of the engine's disk; `docker system df` shows what fills it."
     else:
-        fix = "Put right what Docker reports above. `docker info` shows whether the engine is healthy."
+        fix = "Fix the error that Docker reports above. `docker info` shows whether the engine is healthy."
     return UserError(f"`docker {done.args[1]}` failed: {reason}", fix)

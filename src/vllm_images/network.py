@@ -2,22 +2,25 @@
 
 import ast
 import hashlib
-import netrc
 import os
 import re
 import ssl
 import subprocess
 import sys
-import tempfile
 from collections.abc import Generator
 from dataclasses import dataclass, field
+from functools import cache
+from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import httpx
 from pip._internal.models.index import PyPI
 
-from vllm_images import host_apt, paths
+from vllm_images import host_apt, paths, ui
+from vllm_images.credentials import Logins as Logins
+from vllm_images.credentials import netrc_text, parse_netrc, read_netrc, split_login
+from vllm_images.credentials import redact as redact
 from vllm_images.errors import UserError
 
 PROXY_VARIABLES = [
@@ -30,8 +33,6 @@ SYSTEM_BUNDLES = (
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/cert.pem",
 )
-
-Logins = dict[str, tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,12 @@ class Network:
 
     @property
     def logins(self) -> Logins:
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
-            file.write(self.netrc)
-            file.flush()
-            return _read_netrc(Path(file.name))
+        return parse_netrc(self.netrc)
+
+    @property
+    def loopback_proxies(self) -> list[str]:
+        """The proxy variables that name this machine's loopback, which a container on a bridge cannot reach."""
+        return [name for name in _proxies(self.proxy_variables) if on_loopback(os.environ.get(name, ""))]
 
     def client(self) -> httpx.Client:
         try:
@@ -97,32 +100,42 @@ def host_network() -> Network:
     clean = {}
     for variable, url in urls.items():
         if url:
-            _require_http(url, variable)
-            clean[variable] = redact(url).rstrip("/")
+            require_http(url, variable)
+            clean[variable] = split_login(url)[0].rstrip("/")
             logins |= _url_login(url)
+    proxy_variables = [name for name in PROXY_VARIABLES if os.environ.get(name)]
+    for name in _proxies(proxy_variables):
+        _require_encoded_login(os.environ[name], name)
     return Network(
         pypi_index=clean.get("PYPI_INDEX"),
         debian_mirror=clean.get("DEBIAN_MIRROR"),
         debian_security_mirror=clean.get("DEBIAN_SECURITY_MIRROR"),
         ca_file=_ca_file(pip.get("cert")),
-        netrc=_netrc_text(logins),
-        proxy_variables=[name for name in PROXY_VARIABLES if os.environ.get(name)],
+        netrc=netrc_text(logins),
+        proxy_variables=proxy_variables,
     )
 
 
 def split_credentials(url: str) -> tuple[str, str]:
     """The URL without its login, and that login as a netrc line with its line end ("" if it has none)."""
-    return redact(url), _netrc_text(_url_login(url))
+    return split_login(url)[0], netrc_text(_url_login(url))
 
 
-def redact(text: str) -> str:
-    """Take the login out of every URL in the text."""
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+def on_loopback(url: str) -> bool:
+    """Whether the URL names this machine. A proxy's address may have no scheme."""
+    address = split_login(url)[0]
+    try:
+        host = urlsplit(address if "://" in address else f"//{address}").hostname or ""
+        if host == "localhost" or host.endswith(".localhost"):
+            return True
+        return ip_address(host).is_loopback or ip_address(host).is_unspecified
+    except ValueError:
+        return False
 
 
 def explain(url: str, error: Exception) -> UserError:
     """Turn a failed request into its cause and fix."""
-    url, reason = redact(url), redact(str(error)) or type(error).__name__
+    url, reason = split_login(url)[0], redact(str(error)) or type(error).__name__
     if isinstance(error, httpx.HTTPStatusError):
         status = f"{error.response.status_code} {error.response.reason_phrase}"
         if error.response.status_code in (401, 403):
@@ -162,47 +175,61 @@ def _pip_settings() -> dict[str, str]:
     }
 
 
-def _require_http(url: str, variable: str) -> None:
+def _proxies(variables: list[str]) -> list[str]:
+    return [name for name in variables if name.upper() != "NO_PROXY"]
+
+
+def _require_encoded_login(url: str, variable: str) -> None:
+    """Other programs end the host's name at these characters, and would print the password as a bad address."""
+    if re.search(r"[/?#\x00-\x1f]", split_login(url)[1]):
+        raise UserError(
+            f"The credentials in {variable} hold a character that a URL cannot have there.",
+            f"Set {variable} again with them percent-encoded: %2F for /, %3F for ?, %23 for # and %40 for @.",
+        )
+
+
+def require_http(url: str, variable: str) -> None:
+    _require_encoded_login(url, variable)
+    address = split_login(url)[0]
     try:
-        parsed = httpx.URL(url)
+        parsed = httpx.URL(address)
         usable = parsed.scheme in ("http", "https") and bool(parsed.host)
     except httpx.InvalidURL:
         usable = False
     if not usable:
+        # The value is not shown: in a malformed URL, any part may be a password.
         raise UserError(
-            f"The mirror {re.sub(r'^.*@', '...@', url)!r} is not an HTTP address that a build can use.",
-            f"Set {variable} to an http:// or https:// URL, with any login in it percent-encoded.",
+            f"The address given for {variable} is not an HTTP URL.",
+            f"Set {variable} to an http:// or https:// URL, with any credentials in it percent-encoded.",
         )
 
 
 def _url_login(url: str) -> Logins:
-    parts = urlsplit(url)
-    if parts.username is None or not parts.hostname:
-        return {}
-    return {parts.hostname: (unquote(parts.username), unquote(parts.password or ""))}
+    address, login = split_login(url)
+    user, _, password = login.partition(":")
+    host = urlsplit(address).hostname
+    return {host: (unquote(user), unquote(password))} if login and host else {}
 
 
 def _read_netrc(path: Path) -> Logins:
-    """Named machines only: a `default` entry would send its password to every host."""
     try:
-        hosts = netrc.netrc(path).hosts
+        found = read_netrc(path.read_bytes())
     except FileNotFoundError:
         return {}
-    except (OSError, netrc.NetrcParseError):
-        # The parser's message quotes the word it stopped at, which may be a password.
-        raise UserError(f"{path} is not a readable netrc file.", "Correct it, or set NETRC.") from None
-    return {host: (user, password) for host, (user, _, password) in hosts.items() if host != "default"}
+    except OSError as error:
+        _skip_netrc(f"{path} cannot be read ({error.strerror})")
+        return {}
+    if isinstance(found, int):
+        _skip_netrc(f"{path}, line {found}, is not valid netrc syntax")
+        return {}
+    return found
 
 
-def _netrc_text(logins: Logins) -> str:
-    def word(text: str) -> str:
-        if re.fullmatch(r'[^\s"\\#]+', text):
-            return text
-        return '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
-
-    return "".join(
-        f"machine {host} login {word(user)} password {word(password)}\n"
-        for host, (user, password) in logins.items()
+@cache
+def _skip_netrc(problem: str) -> None:
+    """Warn once, although one command reads the host's settings several times."""
+    ui.warn(
+        f"{problem}, so none of the file's credentials are used. Correct it, or set NETRC to another file."
     )
 
 
@@ -231,7 +258,7 @@ def shared_bundle(*files: Path) -> Path:
     found = (block for file in files for block in re.findall(pattern, file.read_bytes(), re.DOTALL))
     content = b"\n".join(dict.fromkeys(found)) + b"\n"
     bundle = paths.state_dir() / "ca" / f"{hashlib.sha256(content).hexdigest()[:16]}.pem"
-    if not bundle.exists():
+    if not bundle.is_file() or bundle.read_bytes() != content:
         bundle.parent.mkdir(parents=True, exist_ok=True)
         draft = bundle.with_suffix(f".{os.getpid()}")
         draft.write_bytes(content)

@@ -50,6 +50,10 @@ class PrivateEngine:
             "dockerd": self.folder / "daemon.json",
         }
 
+    def exists(self) -> bool:
+        """Whether it has run before, and so may hold images."""
+        return (self.folder / "data").is_dir()
+
     def running(self) -> bool:
         return bool(self._pid("containerd") and self._pid("dockerd")) and _answers(self.socket)
 

@@ -7,15 +7,17 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
+from vllm_images.credentials import redact
+
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def say(message: str) -> None:
-    console.print(message)
+    console.print(redact(message))
 
 
 def warn(message: str) -> None:
-    console.print(f"warning: {message}", style="yellow")
+    console.print(f"warning: {redact(message)}", style="yellow")
 
 
 @contextmanager

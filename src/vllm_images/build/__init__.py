@@ -5,58 +5,36 @@ import platform
 import shlex
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import replace
 
-from vllm_images import offline, paths, ui
+from vllm_images import offline, state, ui
 from vllm_images.base import local_base
 from vllm_images.build import buildx
+from vllm_images.build.disk import DISK_FLOOR as DISK_FLOOR
+from vllm_images.build.disk import DISK_FOR_A_FIRST_BUILD as DISK_FOR_A_FIRST_BUILD
+from vllm_images.build.disk import GB as GB
+from vllm_images.build.disk import check_disk as check_disk
 from vllm_images.build.failures import explain_failure
 from vllm_images.build.progress import follow
 from vllm_images.build.recipe import Recipe, make_recipe
 from vllm_images.build.request import WHEEL_TARGET, Request
 from vllm_images.build.summary import limits
-from vllm_images.engine import Engine, connect
+from vllm_images.engine import Engine, connect, endpoint, image_size, is_remote
 from vllm_images.errors import UserError
 from vllm_images.network import host_network
 from vllm_tools.plan.choices import MACHINES
 
-GB = 10**9
-DISK_FLOOR = 2 * GB
-DISK_FOR_A_FIRST_BUILD = 15 * GB
+
+def _refresh_stamp(renew: bool, save: bool = True) -> dict[str, str]:
+    return {"REFRESH": stamp} if (stamp := state.refresh_stamp(renew, save)) else {}
 
 
-def check_disk(engine: Engine) -> None:
-    """How much a build needs depends on what is cached, so only a nearly full disk is refused."""
-    try:
-        folder = engine.info["DockerRootDir"]
-        free = shutil.disk_usage(folder).free
-    except OSError:
-        return  # The engine is on another machine, or in a virtual one.
-    advice = f"A first build needs about {DISK_FOR_A_FIRST_BUILD // GB} GB."
-    if free < DISK_FLOOR:
-        raise UserError(
-            f"Only {free / GB:.1f} GB are free in {folder}. {advice}",
-            "Free some space (`docker system df` shows what Docker holds), or move the engine: "
-            "VLLM_IMAGES_STATE does that for the private one.",
-        )
-    if free < DISK_FOR_A_FIRST_BUILD:
-        ui.warn(f"{free / GB:.0f} GB are free in {folder}. {advice}")
-
-
-def _refresh_stamp(renew: bool) -> dict[str, str]:
-    """The stamp is kept, or the next build would fall back to the layers from before the updates."""
-    stamp = paths.state_dir() / "refreshed"
-    if renew:
-        stamp.parent.mkdir(parents=True, exist_ok=True)
-        stamp.write_text(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
-    return {"REFRESH": stamp.read_text()} if stamp.is_file() else {}
-
-
-def _first_recipe(request: Request) -> Recipe:
+def _first_recipe(request: Request, remember: bool = True) -> Recipe:
     request.check()
     if request.offline:
         request = offline.Folder(request.offline).complete(request)
-    return make_recipe(request, host_network(), platform.machine())
+    return make_recipe(request, host_network(), platform.machine(), remember=remember)
 
 
 def with_base(recipe: Recipe, engine: Engine, builder: buildx.Builder) -> Recipe:
@@ -100,8 +78,7 @@ def _outcome(recipe: Recipe, target: str, engine: Engine) -> str:
     if target == WHEEL_TARGET:
         return f"Wrote {max(recipe.request.output.glob('vllm-*.whl'), key=os.path.getctime)}"
     tags = recipe.tags(target)
-    image = engine.inspect_image(tags[0])
-    size = f", {image['Size'] / GB:.2f} GB," if image else ""
+    size = f", {unpacked / GB:.2f} GB," if (unpacked := image_size(engine, tags[0])) else ""
     return f"{'Pushed' if recipe.request.push else 'Built'} {' and '.join(tags)}{size}"
 
 
@@ -112,14 +89,15 @@ def build(request: Request) -> list[str]:
     engine = connect()
     builder = buildx.inspect_builder(engine, request.builder)
     buildx.check_builder(recipe, builder)
-    check_disk(engine)
+    if not builder.remote:
+        check_disk(engine, request)
     if request.offline:
         offline.Folder(request.offline).verify()
 
     machine = engine.info["Architecture"]
     settled = replace(request, sources=recipe.choices.sources)
-    if not request.platform and MACHINES.get(machine, machine) != recipe.choices.arch:
-        recipe = make_recipe(settled, recipe.network, machine)
+    if builder.remote or (not request.platform and MACHINES.get(machine, machine) != recipe.choices.arch):
+        recipe = make_recipe(settled, recipe.network, machine, remote=builder.remote)
     recipe = with_base(recipe, engine, builder)
     for target in request.targets:
         started = time.monotonic()
@@ -134,7 +112,9 @@ def build(request: Request) -> list[str]:
                 raise
             ui.say("Your changes touch vLLM's C++, so its kernels are compiled.")
             # The base and its stamp stay: a second --refresh would rebuild the layers just made.
-            compiled = make_recipe(settled, recipe.network, machine, compile_kernels=True)
+            compiled = make_recipe(
+                settled, recipe.network, machine, compile_kernels=True, remote=builder.remote
+            )
             recipe = replace(
                 recipe, choices=compiled.choices, arguments=recipe.arguments | compiled.arguments
             )
@@ -145,16 +125,28 @@ def build(request: Request) -> list[str]:
     return [recipe.tags(target)[0] for target in request.targets if target != WHEEL_TARGET]
 
 
+def _builds_elsewhere(request: Request) -> bool:
+    """Whether `docker buildx build` would run on another machine, as far as can be told with no engine running."""
+    if docker := shutil.which("docker"):
+        client = Engine(docker, dict(os.environ))
+        with suppress(UserError):
+            return is_remote(endpoint(client)) or buildx.inspect_builder(client, request.builder).remote
+    named = (request.builder, os.environ.get("BUILDX_BUILDER"), os.environ.get("DOCKER_CONTEXT"))
+    return bool(set(named) - {None, "", "default"})
+
+
 def print_commands(request: Request) -> None:
-    """Needs no engine, so the base is BASE_IMAGE unless an offline folder names one."""
-    recipe = _first_recipe(request)
+    """Needs no engine, so the base is BASE_IMAGE unless an offline folder names one. Later builds are not affected."""
+    recipe = _first_recipe(request, remember=False)
+    if recipe.arguments.get("CPU_ISA", "all") not in ("all", request.cpu_isa) and _builds_elsewhere(request):
+        recipe.arguments["CPU_ISA"] = "all"
     if request.offline:
         folder = offline.Folder(request.offline)
         recipe.contexts["base"] = folder.base_context
         recipe.arguments.update(folder.build_arguments)
         ui.say(f"First run: docker load --input {shlex.quote(str(request.offline / offline.BASE))}")
     else:
-        recipe.arguments.update(_refresh_stamp(request.refresh))
+        recipe.arguments.update(_refresh_stamp(request.refresh, save=False))
         if recipe.network.netrc:
             ui.say(f"First put the text of your netrc file into ${buildx.NETRC_VARIABLE}.")
     for target in request.targets:

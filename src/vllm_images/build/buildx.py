@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_images import paths, ui
+from vllm_images.base import REPOSITORY
 from vllm_images.build.recipe import Recipe
 from vllm_images.build.request import IMAGE_TARGETS, dockerfile
-from vllm_images.engine import Engine
+from vllm_images.engine import Engine, endpoint, is_remote, shares_loopback, uses_containerd_store
 from vllm_images.errors import UserError
-from vllm_images.network import redact
+from vllm_images.network import on_loopback, redact
 
 NETRC_VARIABLE = "VLLM_IMAGES_NETRC"
 CONTAINERD_FIX = (
@@ -36,6 +38,9 @@ class Builder:
     full_exporter: bool = True
     """zstd layers, cache export and rewritten timestamps, which the classic image store lacks."""
     host_network: bool = False
+    remote: bool = False
+    reaches_loopback: bool = True
+    """Whether `--network=host` can give a build step this machine's loopback."""
 
 
 def inspect_builder(engine: Engine, name: str | None) -> Builder:
@@ -45,14 +50,33 @@ def inspect_builder(engine: Engine, name: str | None) -> Builder:
             f"The builder cannot be used: {redact(described.stderr.strip().removeprefix('ERROR: '))}",
             "Give --builder a name from `docker buildx ls`, or make one with `docker buildx create`.",
         )
+    # A node's endpoint is an address, or the name of a Docker context.
+    nodes = re.findall(r"^Endpoint: +(\S+)", described.stdout, re.MULTILINE)
+    remote = any(is_remote(node if "://" in node else endpoint(engine, node)) for node in nodes)
+    reaches_loopback = not remote and shares_loopback(engine)
     if not any(line.split() == ["Driver:", "docker"] for line in described.stdout.splitlines()):
-        return Builder(in_engine=False)
-    containerd = "io.containerd.snapshotter" in str(engine.info.get("DriverStatus"))
-    return Builder(full_exporter=containerd, host_network=engine.private)
+        return Builder(in_engine=False, remote=remote, reaches_loopback=reaches_loopback)
+    return Builder(
+        full_exporter=uses_containerd_store(engine),
+        host_network=engine.private,
+        remote=remote,
+        reaches_loopback=reaches_loopback,
+    )
+
+
+def _on_loopback(recipe: Recipe) -> list[str]:
+    """The variables that name a proxy or a mirror on this machine's loopback."""
+    mirrors = {name: url for name, url in recipe.arguments.items() if name.endswith(("_INDEX", "_MIRROR"))}
+    return [*recipe.network.loopback_proxies, *(name for name, url in mirrors.items() if on_loopback(url))]
 
 
 def check_builder(recipe: Recipe, builder: Builder) -> None:
     request = recipe.request
+    if not builder.reaches_loopback and not request.offline and (names := _on_loopback(recipe)):
+        ui.warn(
+            f"a remote, rootless or virtual-machine builder cannot reach this machine's loopback ({', '.join(names)}). "
+            "Use an address that it can reach."
+        )
     if any(_cache(spec)["type"] != "inline" for spec in request.cache_to):
         if not builder.full_exporter:
             raise UserError(
@@ -137,9 +161,7 @@ def _network(recipe: Recipe, builder: Builder) -> list[str]:
     network = recipe.network
     if recipe.request.offline:
         return ["--network=none"]
-    mirrors = [value for name, value in recipe.arguments.items() if name.endswith(("_INDEX", "_MIRROR"))]
-    on_loopback = any(host in url for url in mirrors for host in ("//127.", "//localhost", "//[::1]"))
-    options = ["--network=host"] if builder.host_network or on_loopback else []
+    options = ["--network=host"] if builder.host_network or _on_loopback(recipe) else []
     if network.ca_file:
         options += ["--secret", _fields("id=ca", f"src={network.ca_file}")]
     if network.netrc:
@@ -152,15 +174,20 @@ def arguments(recipe: Recipe, target: str, builder: Builder, archive: Path | Non
     """All that follows `docker`."""
     request = recipe.request
     options = ["buildx", "build", f"--file={dockerfile(request.device)}", f"--target={target}"]
-    options += [f"--build-arg={name}={value}" for name, value in recipe.arguments.items()]
-    options += [f"--build-context={name}={value}" for name, value in recipe.contexts.items()]
+    values, contexts = dict(recipe.arguments), dict(recipe.contexts)
+    if contexts.get("base", "").startswith("docker-image://"):
+        # The containerd store looks such a context up in a registry first, even when the engine has the image.
+        values["BASE_IMAGE"] = contexts.pop("base").removeprefix("docker-image://")
+    local_base = "base" in recipe.contexts or values.get("BASE_IMAGE", "").startswith(f"{REPOSITORY}:")
+    options += [f"--build-arg={name}={value}" for name, value in values.items()]
+    options += [f"--build-context={name}={value}" for name, value in contexts.items()]
     options += [f"--cache-from={cache}" for cache in request.cache_from]
     options += [f"--cache-to={_cache_to(cache)}" for cache in request.cache_to]
     switches = {
         f"--builder={request.builder}": request.builder,
         f"--platform={request.platform}": request.platform,
         "--no-cache": request.no_cache,
-        "--pull": request.refresh and "base" not in recipe.contexts,
+        "--pull": request.refresh and not local_base,
     }
     options += [option for option, wanted in switches.items() if wanted]
     return [

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,9 +12,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from vllm_images import paths
 from vllm_images.build.request import Request, dockerfile_default, one_of
 from vllm_images.build.sources import choose_sources
-from vllm_images.engine import ARCH_NAMES
+from vllm_images.engine import ARCH_NAMES, is_remote
 from vllm_images.errors import UserError
-from vllm_images.network import Network, redact, split_credentials
+from vllm_images.network import Network, redact, require_http, split_credentials
 from vllm_tools.kernels import EXTENSIONS, native_isa
 from vllm_tools.plan.choices import MACHINES, Choices, choose
 from vllm_tools.plan.pins import read_release
@@ -34,9 +35,10 @@ class Recipe:
 
     def tags(self, target: str) -> list[str]:
         device, release = self.request.device, self.arguments["RELEASE"]
-        return (
-            [self.request.tag] if self.request.tag else [f"{target}:{device}", f"{target}:{release}-{device}"]
-        )
+        defaults = [f"{target}:{device}", f"{target}:{release}-{device}"]
+        if self.arguments.get("SOURCES") == "pypi":
+            defaults.append(f"{target}:{release}-{device}-pypi")  # docker-bake.hcl gives this name too.
+        return self.request.tags or defaults
 
 
 def _locks(request: Request, release: str) -> Path:
@@ -56,14 +58,14 @@ def _architecture(request: Request, machine: str) -> str:
     return one_of("architecture", ARCH_NAMES.get(machine, machine.lower()), tuple(MACHINES))
 
 
-def _cpu_isa(request: Request, compiled: bool) -> str:
+def _cpu_isa(request: Request, compiled: bool, remote: bool) -> str:
     isa = one_of("--cpu-isa", request.cpu_isa or "native", ("native", "all", *EXTENSIONS))
     if isa != "native":
         return isa
     if not compiled or (request.push and not request.cpu_isa):
         return "all"
     # This machine's CPU says nothing about a remote engine's, or about one that is emulated.
-    remote = os.environ.get("DOCKER_HOST", "").startswith(("ssh:", "tcp:"))
+    remote = remote or is_remote(os.environ.get("DOCKER_HOST", ""))
     if remote or platform.machine() != "x86_64" or not Path("/proc/cpuinfo").exists():
         return "all"
     return native_isa(Path("/proc/cpuinfo").read_text())
@@ -99,13 +101,32 @@ def _hosts(device: str, network: Network) -> tuple[dict[str, str], Network]:
     """The mirrors that the environment names, with their logins moved into the network's netrc."""
     hosts = {}
     for name in filter(os.environ.get, HOSTS[device]):
+        require_http(os.environ[name], name)
         url, login = split_credentials(os.environ[name])
         hosts[name] = url.rstrip("/")
         network = replace(network, netrc=network.netrc + login)
     return hosts, network
 
 
-def make_recipe(request: Request, network: Network, machine: str, compile_kernels: bool = False) -> Recipe:
+def _passed_on() -> dict[str, str]:
+    if re.search(r"@(?!sha\d+:\w+$)", os.environ.get("BASE_IMAGE", "")):
+        raise UserError(
+            "BASE_IMAGE holds credentials, or a malformed digest.",
+            "Set it to NAME:TAG or NAME@sha256:DIGEST, and run `docker login` for its registry.",
+        )
+    return {name: os.environ.get(name, "") for name in PASSED_ON}
+
+
+def make_recipe(
+    request: Request,
+    network: Network,
+    machine: str,
+    compile_kernels: bool = False,
+    *,
+    remote: bool = False,
+    remember: bool = True,
+) -> Recipe:
+    """`remote` says that another machine runs the build. Without `remember`, later builds are not affected."""
     device = request.device
     arch = _architecture(request, machine)
     wheelhouse = read_wheelhouse(request.wheelhouse, MACHINES[arch]) if request.wheelhouse else {}
@@ -123,7 +144,7 @@ def make_recipe(request: Request, network: Network, machine: str, compile_kernel
         sources = request.sources
         if sources == "auto":
             facts = read_release(_locks(request, release), release)
-            sources = choose_sources(network, hosts, facts) if arch == "amd64" else "upstream"
+            sources = choose_sources(network, hosts, facts, remember) if arch == "amd64" else "upstream"
         triton_cpu = "triton" in wheelhouse or (sources, arch) == ("upstream", "amd64")
         if sources == "pypi" and not triton_cpu:
             release = request.release or dockerfile_default(device, "RELEASE", "pypi")
@@ -132,14 +153,14 @@ def make_recipe(request: Request, network: Network, machine: str, compile_kernel
             "RELEASE": release,
             "SOURCES": sources,
             "KERNELS": "compiled" if compiled else "prebuilt",
-            "CPU_ISA": _cpu_isa(request, compiled),
+            "CPU_ISA": _cpu_isa(request, compiled, remote),
             "TRITON_CPU": "yes" if triton_cpu else "no",
         }
     arguments |= {"EXTRAS": ",".join(sorted(set(request.extras))), "WITH": _additions(request.additions)}
     locks = _locks(request, arguments["RELEASE"])
     choices = choose(arguments | {"DEVICE": device, "TARGETARCH": arch}, locks, wheelhouse)
 
-    arguments |= {name: os.environ.get(name, "") for name in PASSED_ON}
+    arguments |= _passed_on()
     if not request.offline:
         arguments |= mirrors | {
             "PYPI_INDEX": network.pypi_index or "",

@@ -40,6 +40,12 @@ class Request:
     cache_from: list[str] = field(default_factory=list)
     cache_to: list[str] = field(default_factory=list)
     verbose: bool = False
+    more_tags: list[str] = field(default_factory=list)
+
+    @property
+    def tags(self) -> list[str]:
+        """Every name that the user gave the image."""
+        return list(dict.fromkeys(filter(None, [self.tag, *self.more_tags])))
 
     def check(self) -> None:
         cpu = self.device == "cpu"
@@ -47,9 +53,9 @@ class Request:
         one_of("sources", self.sources, ("auto", "upstream", "pypi"))
         for target in self.targets:
             one_of(f"{self.device} target", target, (*IMAGE_TARGETS, WHEEL_TARGET) if cpu else IMAGE_TARGETS)
-        if self.tag and (len(self.targets) > 1 or WHEEL_TARGET in self.targets):
+        if self.tags and (len(self.targets) > 1 or WHEEL_TARGET in self.targets):
             raise UserError("--tag names one image.", "Give it with one image target at a time.")
-        if self.push and not self.tag:
+        if self.push and not self.tags:
             raise UserError("--push needs to know where to.", "Add --tag REGISTRY/NAME:TAG.")
         if self.offline and self.refresh:
             raise UserError(

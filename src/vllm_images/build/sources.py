@@ -1,4 +1,4 @@
-"""`--sources auto`: asks the upstream hosts for real files, once, and remembers the answer."""
+"""`--sources auto`: asks the upstream hosts for real files, and remembers an answer that is likely to last."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from vllm_images import paths, ui
+from vllm_images import paths, state, ui
 from vllm_images.network import Network
 from vllm_tools.build.index import links
 from vllm_tools.plan.slices import triton_cpu_url
@@ -35,16 +35,29 @@ def _fetch_start_of_wheel(client: httpx.Client, url: str) -> None:
             raise httpx.HTTPError("its answer is not a wheel")
 
 
+def _is_temporary(error: httpx.HTTPError) -> bool:
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.is_server_error or error.response.status_code in (408, 429)
+    return isinstance(error, httpx.TimeoutException)
+
+
 def probe(network: Network, urls: list[str]) -> list[str]:
     """What stands in the way of each URL that does not deliver."""
-    problems = dict.fromkeys(urls, f"no answer within {DEADLINE:g} s")
+    return _probe(network, urls)[0]
+
+
+def _probe(network: Network, urls: list[str]) -> tuple[list[str], bool]:
+    """Also returns whether asking again may give another result."""
+    problems: dict[str, httpx.HTTPError] = dict.fromkeys(
+        urls, httpx.TimeoutException(f"no answer within {DEADLINE:g} s")
+    )
 
     def ask(client: httpx.Client, url: str) -> None:
         try:
             _fetch_start_of_wheel(client, url)
             del problems[url]
         except httpx.HTTPError as error:
-            problems[url] = (str(error) or type(error).__name__).splitlines()[0]
+            problems[url] = error
 
     # Daemon threads, because a name lookup cannot be interrupted.
     threads = [threading.Thread(target=partial(ask, network.client(), url), daemon=True) for url in urls]
@@ -53,17 +66,24 @@ def probe(network: Network, urls: list[str]) -> list[str]:
         thread.start()
     for thread in threads:
         thread.join(max(0, end - time.monotonic()))
-    return [f"{urlsplit(url).netloc}: {problem}" for url, problem in list(problems.items())]
+    found = dict(problems)
+    reasons = [
+        f"{urlsplit(url).netloc}: {(str(error) or type(error).__name__).splitlines()[0]}"
+        for url, error in found.items()
+    ]
+    return reasons, bool(found) and all(map(_is_temporary, found.values()))
 
 
-def choose_sources(network: Network, hosts: Mapping[str, str], release: Mapping[str, Any]) -> str:
+def choose_sources(
+    network: Network, hosts: Mapping[str, str], release: Mapping[str, Any], remember: bool = True
+) -> str:
     memory = paths.state_dir() / "sources"
-    if memory.is_file() and (remembered := memory.read_text().strip()) in COSTS:
+    if remembered := state.recall(memory.name, "|".join(COSTS)):
         ui.say(
             f"Sources: {remembered}, as chosen before. --sources overrides that; delete {memory} to choose again."
         )
         return remembered
-    problems = probe(
+    problems, temporary = _probe(
         network,
         [
             f"{hosts['VLLM_INDEX']}/{release['release']}/cpu/vllm/",
@@ -77,7 +97,10 @@ def choose_sources(network: Network, hosts: Mapping[str, str], release: Mapping[
         if problems
         else "all of its hosts delivered files"
     )
-    ui.say(f"Sources: {chosen}, because {reason}.\n{COSTS[chosen]}\nThe choice is kept in {memory}.")
-    memory.parent.mkdir(parents=True, exist_ok=True)
-    memory.write_text(f"{chosen}\n")
+    ui.say(f"Sources: {chosen}, because {reason}.\n{COSTS[chosen]}")
+    if temporary:
+        ui.say("That may be temporary, so the next build asks again. --sources pypi skips the question.")
+    elif remember:
+        state.remember(memory.name, f"{chosen}\n")
+        ui.say(f"The choice is kept in {memory}.")
     return chosen

@@ -1,0 +1,47 @@
+"""The one-line files in the state folder, which carry a choice from one build to the next."""
+
+import os
+import re
+import time
+from contextlib import suppress
+
+from vllm_images import paths, ui
+
+_STAMP = "%Y-%m-%dT%H:%M:%SZ"
+
+
+def recall(name: str, pattern: str) -> str | None:
+    """The file's line. None if the file is missing, or if it is damaged, which is reported."""
+    file = paths.state_dir() / name
+    if not file.exists():
+        return None
+    with suppress(OSError, ValueError):
+        if re.fullmatch(pattern, line := file.read_text().strip()):
+            return line
+    ui.warn(f"{file} is damaged, so its content is ignored. It is safe to delete.")
+    return None
+
+
+def remember(name: str, line: str) -> None:
+    file = paths.state_dir() / name
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f".{name}.{os.getpid()}")
+    try:
+        draft.write_text(line)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def refresh_stamp(renew: bool, save: bool = True) -> str | None:
+    """When Debian's updates were last taken. Without it, a build would fall back to the layers from before them."""
+    file = paths.state_dir() / "refreshed"
+    if renew:
+        stamp = time.strftime(_STAMP, time.gmtime())
+    elif (kept := recall(file.name, r"[\dT:Z-]{20}")) or not file.exists():
+        return kept
+    else:
+        stamp = time.strftime(_STAMP, time.gmtime(file.stat().st_mtime))
+    if save:
+        remember(file.name, stamp)
+    return stamp
