@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 import shutil
 import subprocess
 import tempfile
@@ -14,19 +13,11 @@ from urllib.parse import urlsplit
 from vllm_images import host_apt, ui
 from vllm_images.errors import UserError
 from vllm_images.network import PROXY_VARIABLES, Network, redact
+from vllm_tools.advice import network_error
 
 SUITE = "trixie"
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-
-_MIRROR_FIX = "Check the connection and the proxy, or set DEBIAN_MIRROR and DEBIAN_SECURITY_MIRROR."
-_FIXES = {
-    r"No space left|enough free space": "Free some disk space, or set VLLM_IMAGES_STATE to a larger disk.",
-    r"certificate": "Set SSL_CERT_FILE to a PEM file that includes the mirror's CA.",
-    r"\b40[13] +[A-Z]": "Put a valid login for the mirror in ~/.netrc or in DEBIAN_MIRROR.",
-    r"is not signed|NO_PUBKEY|signatures? ": "Use a mirror that serves Debian's own signed files "
-    "(DEBIAN_MIRROR), and update the host's debian-archive-keyring.",
-}
 
 
 def usable() -> bool:
@@ -100,8 +91,7 @@ def run(command: Sequence[str | Path], cwd: Path, **variables: str) -> None:
     if done.returncode:
         lines = redact(done.stdout).splitlines()
         reason = "\n  ".join([line for line in lines if line.startswith("E: ")][:3] or lines[-5:])
-        fix = next((fix for sign, fix in _FIXES.items() if re.search(sign, reason)), _MIRROR_FIX)
-        raise UserError(f"{Path(command[0]).name} failed:\n  {reason}", fix)
+        raise network_error(f"{Path(command[0]).name} failed:\n  {reason}")
 
 
 def unpack(

@@ -15,6 +15,7 @@ from vllm_images import debian, ui
 from vllm_images.errors import UserError
 from vllm_images.network import redact
 from vllm_images.private_engine import FOREIGN_VARIABLES, LABEL, PrivateEngine
+from vllm_tools.advice import classify, network_error
 from vllm_tools.plan.choices import MACHINES
 
 ARCH_NAMES = {machine: name for name, machine in MACHINES.items()}
@@ -246,9 +247,10 @@ def _require_buildx(engine: Engine) -> None:
 
 
 def _failure(done: subprocess.CompletedProcess[str]) -> UserError:
-    reason = redact(done.stderr.strip() or done.stdout.strip())
-    if "no space left" in reason.lower():
-        fix = "Free some of the engine's disk; `docker system df` shows what fills it."
-    else:
-        fix = "Fix the error that Docker reports above. `docker info` shows whether the engine is healthy."
-    return UserError(f"`docker {done.args[1]}` failed: {reason}", fix)
+    cause = f"`docker {done.args[1]}` failed: {redact(done.stderr.strip() or done.stdout.strip())}"
+    # Other commands reach only the engine, so advice about mirrors would mislead.
+    if (code := classify(cause, "")) == "disk-full" or (code and done.args[1] in ("pull", "push")):
+        return network_error(cause, code)
+    return UserError(
+        cause, "Fix the error that Docker reports above. `docker info` shows whether the engine is healthy."
+    )

@@ -8,9 +8,10 @@ from pathlib import Path
 import httpx
 
 from vllm_images.errors import UserError
-from vllm_images.network import Network, explain, redact
+from vllm_images.network import Network, explain, require_http, split_credentials
 
 CA_IN_CONTAINER = "/etc/ssl/host-ca.pem"
+RENEW_TOKEN = "Run `hf auth login` again, or set HF_TOKEN to a valid token."
 # Places on the host, which mean nothing in a container and would move its cache off the volume.
 _HOST_PATH = re.compile(r"HF_HOME|HF_.*_(CACHE|PATH|DIR)")
 _MODEL_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -41,37 +42,67 @@ def why_unavailable(model: str, network: Network, environ: Mapping[str, str]) ->
             f"HF_HUB_OFFLINE is set, so {model} cannot be downloaded.",
             "Unset HF_HUB_OFFLINE for one run, or give the path of a model folder.",
         )
-    endpoint = (environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-    page = f"{redact(endpoint)}/{model}"
+    address = split_credentials(_endpoint(environ))[0]
+    page = f"{address}/{model}"
     token = _token(environ)
     if token and not re.fullmatch(r"[!-~]+", token):
         return UserError("The Hugging Face token has characters that no token has.", "Correct HF_TOKEN.")
     try:
-        with network.client() as client:
-            # Anyone may read a gated model's description, so ask for a file.
-            answer = client.head(
-                f"{endpoint}/{model}/resolve/main/config.json",
-                headers={"Authorization": f"Bearer {token}"} if token else {},
-                timeout=10,
-            )
+        answer = _ask(model, network, environ, token)
+        if rejected := bool(token) and answer.status_code == httpx.codes.UNAUTHORIZED:
+            # The Hub refuses an expired token even for a public model.
+            answer = _ask(model, network, environ, None)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         return UserError(
-            explain(endpoint, error).cause,
+            explain(address, error).cause,
             "Check the connection, HTTPS_PROXY, SSL_CERT_FILE and HF_ENDPOINT, or serve a model folder.",
         )
     code = answer.headers.get("X-Error-Code")
+    if rejected and _is_refusal(answer):
+        state = "is gated" if code == "GatedRepo" else "is private or does not exist"
+        return UserError(
+            f"The Hub rejects your token, which may have expired, and {model} {state}.", RENEW_TOKEN
+        )
     if code == "GatedRepo":
         return UserError(
             f"{model} is gated, and {'your token has no access to it' if token else 'no token is set'}.",
             f"Ask for access at {page}, and set HF_TOKEN to a token of that account.",
         )
-    # Not every model has a config.json or a main branch. Those, and a passing server error, are left to vLLM.
-    if answer.status_code in (401, 403, 404) and code not in ("EntryNotFound", "RevisionNotFound"):
+    if _is_refusal(answer):
         return UserError(
             f"The model {model} does not exist, or is private ({page} answered {answer.status_code}).",
             "Check its name. For a private model, set HF_TOKEN to a valid token that may read it.",
         )
     return None
+
+
+def token_is_rejected(model: str, network: Network, environ: Mapping[str, str]) -> bool:
+    with suppress(httpx.HTTPError):
+        token = _token(environ)
+        return bool(token) and _ask(model, network, environ, token).status_code == httpx.codes.UNAUTHORIZED
+    return False
+
+
+def _endpoint(environ: Mapping[str, str]) -> str:
+    endpoint = environ.get("HF_ENDPOINT") or "https://huggingface.co"
+    require_http(endpoint, "HF_ENDPOINT")
+    return endpoint.rstrip("/")
+
+
+def _ask(model: str, network: Network, environ: Mapping[str, str], token: str | None) -> httpx.Response:
+    """Anyone may read a gated model's description, so this asks for a file."""
+    with network.client() as client:
+        return client.head(
+            f"{_endpoint(environ)}/{model}/resolve/main/config.json",
+            headers={"Authorization": f"Bearer {token}"} if token else {},
+            timeout=10,
+        )
+
+
+def _is_refusal(answer: httpx.Response) -> bool:
+    """Not every model has a config.json or a main branch. Those, and a passing server error, are left to vLLM."""
+    missing_file = answer.headers.get("X-Error-Code") in ("EntryNotFound", "RevisionNotFound")
+    return answer.status_code in (401, 403, 404) and not missing_file
 
 
 def _token(environ: Mapping[str, str]) -> str | None:

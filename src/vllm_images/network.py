@@ -22,6 +22,7 @@ from vllm_images.credentials import Logins as Logins
 from vllm_images.credentials import netrc_text, parse_netrc, read_netrc, split_login
 from vllm_images.credentials import redact as redact
 from vllm_images.errors import UserError
+from vllm_tools.advice import classify, network_error
 
 PROXY_VARIABLES = [
     spelling
@@ -139,21 +140,11 @@ def explain(url: str, error: Exception) -> UserError:
     if isinstance(error, httpx.HTTPStatusError):
         status = f"{error.response.status_code} {error.response.reason_phrase}"
         if error.response.status_code in (401, 403):
-            return UserError(
-                f"{url} refused the request ({status}).",
-                f"Put a valid login for {error.request.url.host} in ~/.netrc or in the mirror's URL.",
-            )
-        return UserError(f"{url} answered {status}.", "Check the address, or try again later.")
-    if "CERTIFICATE_VERIFY_FAILED" in reason:
-        return UserError(
-            f"The certificate of {url} is not trusted ({reason}).",
-            "Set SSL_CERT_FILE to a PEM file that includes the CA which signed it.",
-        )
-    return UserError(
-        f"Cannot reach {url} ({reason}).",
-        "Check the address, the connection and HTTPS_PROXY. "
-        "PYPI_INDEX, DEBIAN_MIRROR and DEBIAN_SECURITY_MIRROR choose other mirrors.",
-    )
+            return network_error(f"{url} refused the request ({status}).", "refused")
+        return network_error(f"{url} answered {status}.")
+    if classify(reason) == "untrusted-certificate":
+        return network_error(f"The certificate of {url} is not trusted ({reason}).")
+    return network_error(f"Cannot reach {url} ({reason}).", "unreachable")
 
 
 def _setting(*names: str) -> str | None:

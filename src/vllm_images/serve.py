@@ -1,5 +1,6 @@
 """`vllm-images serve`: one server in the foreground, gone when the command ends."""
 
+import os
 import re
 import signal
 import subprocess
@@ -13,10 +14,10 @@ from dataclasses import replace
 
 import httpx
 
-from vllm_images import serve_checks, ui
+from vllm_images import hub, serve_checks, serve_container, ui
 from vllm_images.engine import Engine
 from vllm_images.errors import UserError
-from vllm_images.network import host_network
+from vllm_images.network import host_network, redact
 from vllm_images.serve_plan import Plan
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,7 +46,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
 ) -> int:
-    """Run until the server ends or a signal comes. Returns the exit status, as a shell would give it."""
+    """Run until a stop signal comes, and return a shell's exit status. A server that ends without one is an error."""
     network = host_network()
     serve_checks.arguments(vllm_args)
     serve_checks.image_fits(engine, image, device)
@@ -53,10 +54,14 @@ def serve(
         ui.warn(f"serving the copy of {model} that was downloaded earlier. {problem.cause}")
     address = serve_checks.free_address(engine, host, port)
     plan = Plan(engine, network, image, model, vllm_args, device, address, port, offline=bool(problem))
+    if not problem and not os.path.exists(model) and hub.token_is_rejected(model, network, os.environ):
+        ui.warn(f"the Hub rejects your token, so {model} is downloaded without it. {hub.RENEW_TOKEN}")
+        plan = replace(plan, anonymous=True)
+    plan = serve_checks.reach_loopback(plan)
     if not address.is_loopback and not plan.needs_key:
         ui.warn(f"anyone who can reach {host} port {port} can use this server. Set VLLM_API_KEY.")
 
-    name = f"vllm-images-serve-{port}-{uuid.uuid4().hex[:6]}"
+    name = f"{serve_container.PREFIX}-{port}-{uuid.uuid4().hex[:6]}"
     with _stop_signals() as received:
         try:
             creator = replace(engine, env=engine.env | plan.variables())
@@ -87,7 +92,7 @@ def _attend(plan: Plan, name: str, received: list[int]) -> None:
         relay = threading.Thread(target=_relay, args=(attached.stdout, errors))
         relay.start()
         try:
-            ready = _watch(plan, attached, received)
+            ready = _watch(plan, name, attached, received)
         finally:
             if attached.poll() is None:
                 plan.engine.run("stop", "-t", "20", name, check=False)
@@ -96,17 +101,24 @@ def _attend(plan: Plan, name: str, received: list[int]) -> None:
                     attached.wait(20)  # It ends when the engine has removed the container.
                 attached.kill()
             relay.join()
-    if not received and (attached.returncode or not ready):
-        raise _died(attached.returncode, ready, errors)
+    if received:
+        return
+    if attached.returncode or not ready or not serve_container.was_asked_to_stop(plan.engine, name):
+        raise _died(attached.returncode, ready, errors, serve_container.ran_out_of_memory(plan.engine, name))
+    ui.say("The server was stopped through the engine.")
 
 
-def _watch(plan: Plan, attached: subprocess.Popen[str], received: list[int]) -> bool:
+def _watch(plan: Plan, name: str, attached: subprocess.Popen[str], received: list[int]) -> bool:
     """Say so when the server is ready, and wait for the end. Returns whether it ever was ready."""
     started, ready = time.monotonic(), False
     with httpx.Client(base_url=plan.url, trust_env=False, timeout=3) as client:
         while not received and attached.poll() is None:
             with suppress(httpx.TransportError):
-                if not ready and client.get("/health").status_code == 200:
+                if (
+                    not ready
+                    and client.get("/health").status_code == 200
+                    and serve_container.owns_port(plan.engine, name, plan.port, plan.on_host_network)
+                ):
                     # Only a model with a chat template can turn messages into tokens.
                     chat = client.post("/tokenize", json=plan.question, timeout=30).status_code in (200, 401)
                     ui.say(f"\nReady on {plan.url} after {time.monotonic() - started:.0f} s. Try:")
@@ -117,18 +129,20 @@ def _watch(plan: Plan, attached: subprocess.Popen[str], received: list[int]) -> 
 
 
 def _relay(log: Iterable[str], errors: list[str]) -> None:
-    for line in log:
+    for line in map(redact, log):
         if (found := _ERROR.search(line)) and not _ECHO.search(line):
             errors[:] = [found.group().strip()]
         with suppress(OSError):  # The terminal may be gone, and the log must still be drained.
             print(line, end="", file=sys.stderr, flush=True)
 
 
-def _died(status: int, ready: bool, errors: list[str]) -> UserError:
-    cause = f"The server stopped {'' if ready else 'before it was ready, '}with status {status}"
-    if status == 128 + signal.SIGKILL:
+def _died(status: int, ready: bool, errors: list[str], out_of_memory: bool) -> UserError:
+    cause = f"The server stopped {'on its own' if ready else 'before it was ready'}, with status {status}"
+    if out_of_memory or status == 128 + signal.SIGKILL:
         return UserError(
-            f"{cause}: it was killed, most often for lack of memory.",
+            f"{cause}: the kernel killed one of its processes for lack of memory."
+            if out_of_memory
+            else f"{cause}: it was killed, most often for lack of memory.",
             "Free some memory, choose a smaller model, or add `-- --kv-cache-memory-bytes 1G`.",
         )
     return UserError(

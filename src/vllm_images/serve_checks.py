@@ -5,14 +5,18 @@ import os
 import shutil
 import socket
 from collections.abc import Sequence
+from dataclasses import replace
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from urllib.parse import urlsplit
 
-from vllm_images import hub
-from vllm_images.engine import Engine
+from vllm_images import hub, serve_container, ui
+from vllm_images.engine import Engine, endpoint, shares_loopback
 from vllm_images.errors import UserError
-from vllm_images.network import Network
-from vllm_images.serve_plan import mount, read_options, volume
+from vllm_images.network import Network, on_loopback, redact
+from vllm_images.serve_plan import Plan, mount, read_options, volume
+
+# On the host's network the image's user opens the port itself, and it is not root.
+_LOWEST_HOST_PORT = 1024
 
 
 def arguments(vllm_args: Sequence[str]) -> None:
@@ -32,11 +36,12 @@ def arguments(vllm_args: Sequence[str]) -> None:
 
 
 def engine_fits(engine: Engine, device: str) -> None:
-    remote = urlsplit(engine.env.get("DOCKER_HOST", "")).hostname
-    if remote not in (None, "localhost", "127.0.0.1", "::1"):
+    address = redact(endpoint(engine))
+    if (remote := urlsplit(address).hostname) and not on_loopback(address):
         raise UserError(
             f"The engine is on {remote}, where this machine's ports and files are out of reach.",
-            "Run `vllm-images serve` on that machine, or unset DOCKER_HOST.",
+            "Run `vllm-images serve` on that machine, or choose a local engine: unset DOCKER_HOST and "
+            "DOCKER_CONTEXT, and run `docker context use default`.",
         )
     if device == "cuda" and not (
         "nvidia" in (engine.info.get("Runtimes") or {})
@@ -50,8 +55,7 @@ def engine_fits(engine: Engine, device: str) -> None:
 
 
 def free_address(engine: Engine, host: str, port: int) -> IPv4Address | IPv6Address:
-    # On the host's network the image's user opens the port itself, and it is not root.
-    lowest = 1024 if engine.private else 1
+    lowest = _LOWEST_HOST_PORT if engine.private else 1
     if not lowest <= port <= 65535:
         raise UserError(f"Port {port} cannot be used.", f"Choose a --port from {lowest} to 65535.")
     try:
@@ -71,7 +75,32 @@ def free_address(engine: Engine, host: str, port: int) -> IPv4Address | IPv6Addr
             f"{host!r} is not an IP address of this machine.",
             "Use --host 127.0.0.1 for this machine alone, or 0.0.0.0 for all its addresses.",
         ) from error
+    if name := serve_container.earlier_server(engine, address, port):
+        raise UserError(
+            f"Port {port} on {host} is in use: the server in {name} is starting on it.",
+            f"Stop that one (`docker stop {name}`), or choose another --port.",
+        )
     return address
+
+
+def reach_loopback(plan: Plan) -> Plan:
+    """A proxy or Hub mirror on this machine's loopback can be reached only from the host's network."""
+    names = plan.network.loopback_proxies
+    if on_loopback(os.environ.get("HF_ENDPOINT", "")) and not (plan.offline or os.path.exists(plan.model)):
+        names.append("HF_ENDPOINT")
+    if not names or plan.on_host_network:
+        return plan
+    setting = f"this machine's loopback ({', '.join(names)})"
+    if not shares_loopback(plan.engine):
+        ui.warn(
+            f"a rootless or virtual-machine engine cannot reach {setting}. Use an address that it can reach."
+        )
+    elif plan.port < _LOWEST_HOST_PORT:
+        ui.warn(f"the server can reach {setting} only with a --port from {_LOWEST_HOST_PORT} up.")
+    else:
+        ui.say(f"The container uses the host's network, so that it can reach {setting}.")
+        return replace(plan, host_network=True)
+    return plan
 
 
 def image_fits(engine: Engine, image: str, device: str) -> None:

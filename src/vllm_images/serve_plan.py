@@ -12,13 +12,16 @@ from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 
 from vllm_images import hub
-from vllm_images.engine import Engine
+from vllm_images.engine import Engine, is_rootless
 from vllm_images.network import Network, shared_bundle
 from vllm_tools.launcher import arguments
 from vllm_tools.launcher.system import System
 
 MIB = 1 << 20
-_NOT_FOR_THE_SERVER = re.compile(r"VLLM_IMAGES_.*|.*_(ROOT|DIR|PATH|ASSETS_CACHE)")
+# This command's own settings, places on the host, and download addresses for builds, which may hold credentials.
+_NOT_FOR_THE_SERVER = re.compile(
+    r"VLLM_(IMAGES|PRECOMPILED)_.*|.*_(ROOT|DIR|PATH|ASSETS_CACHE)|.*_(INDEX|MIRROR)(_URL)?"
+)
 
 
 def volume() -> str:
@@ -41,6 +44,13 @@ class Plan:
     address: IPv4Address | IPv6Address
     port: int
     offline: bool = False
+    anonymous: bool = False
+    """Leaves out the Hub token."""
+    host_network: bool = False
+
+    @property
+    def on_host_network(self) -> bool:
+        return self.host_network or self.engine.private
 
     @property
     def options(self) -> arguments.Options:
@@ -74,11 +84,13 @@ class Plan:
 
     def variables(self) -> dict[str, str]:
         # On the host's network, vLLM's processes would otherwise talk to each other on a public address.
-        found = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"} if self.engine.private else {}
+        found = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"} if self.on_host_network else {}
         for name, value in os.environ.items():
             if name.startswith("VLLM_") and not _NOT_FOR_THE_SERVER.fullmatch(name):
                 found[name] = value
         found |= hub.container_variables(self.network, os.environ)
+        if self.anonymous:
+            found = {name: value for name, value in found.items() if name != "HF_TOKEN"}
         return found | ({"HF_HUB_OFFLINE": "1"} if self.offline else {})
 
     def create_arguments(self) -> list[str]:
@@ -92,7 +104,7 @@ class Plan:
             docker.append(mount("bind", shared_bundle(self.network.ca_file), hub.CA_IN_CONTAINER, "readonly"))
         if self.device == "cuda":
             docker.append("--gpus=all")
-        if self.engine.private:
+        if self.on_host_network:
             docker.append("--network=host")
             listen = ["--host", str(self.address), "--port", str(self.port)]
         else:
@@ -139,8 +151,7 @@ class Plan:
         # Weights are often saved for their owner alone. The image runs under any user.
         for status in (entry.stat() for entry in (path, *entries) if entry.exists()):
             if not status.st_mode & 0o004:
-                rootless = "name=rootless" in (self.engine.info.get("SecurityOptions") or [])
-                return [*docker, f"--user={0 if rootless else status.st_uid}:0"]
+                return [*docker, f"--user={0 if is_rootless(self.engine) else status.st_uid}:0"]
         return docker
 
 

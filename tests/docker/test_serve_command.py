@@ -10,8 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
+from support.command import fails, vllm_images
 from support.containers import ENVIRONMENT, free_port, wait_for
 from support.loopback import answering
 
@@ -19,13 +21,16 @@ pytestmark = pytest.mark.cpu
 
 # Takes the server's place in the real image, and answers every request with what it was given.
 STAND_IN = """
-import http.server, json, os, signal, sys
+import http.server, json, os, signal, sys, time
 
 arguments = sys.argv[1:]
 if "--fail" in arguments:
     print("(Worker) ValueError: the real reason", flush=True)
     sys.exit("RuntimeError: Engine core initialization failed. See root cause above.")
-signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped in good order"))
+signal.signal(signal.SIGTERM, lambda *_: print("stopped in good order", flush=True) or os._exit(0))
+if "--slow" in arguments:
+    print("loading", flush=True)
+    time.sleep(600)
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
@@ -36,6 +41,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(json.dumps({"environment": dict(os.environ), "config": local, "ca": ca}).encode())
     do_POST = do_GET
+    def do_DELETE(self):
+        os._exit(0)
 
 given = dict(zip(arguments, arguments[1:]))
 http.server.HTTPServer((given.get("--host", ""), int(given.get("--port", 8000))), Handler).serve_forever()
@@ -92,7 +99,9 @@ def serving(engine, client, volume, tmp_path):
             return client.containers.list(all=True, filters={"volume": volume}, ignore_removed=True)
 
         try:
-            yield SimpleNamespace(process=process, ask=ask, log=log.read_text, containers=own_containers)
+            yield SimpleNamespace(
+                process=process, port=port, ask=ask, log=log.read_text, containers=own_containers
+            )
             assert "Traceback" not in log.read_text().rpartition("Ctrl-C stops it")[0]
             assert own_containers() == []
             with socket.socket() as probe:
@@ -133,6 +142,48 @@ def test_a_server_that_fails_ends_in_its_reason(serving, stand_in, folder):
         "before it was ready, with status 1. Its last error was: ValueError: the real reason" in server.log()
     )
     assert "Traceback" not in server.log()
+
+
+def test_a_server_that_ends_with_status_0_and_no_stop_signal_has_failed(serving, stand_in, folder):
+    with serving(stand_in, folder) as server:
+        server.ask()
+        with pytest.raises(httpx.TransportError):
+            httpx.delete(f"http://127.0.0.1:{server.port}", trust_env=False)
+        assert server.process.wait(60) == 1
+    assert "error: The server stopped on its own, with status 0" in server.log()
+
+
+def test_docker_stop_is_no_failure(serving, stand_in, folder):
+    with serving(stand_in, folder) as server:
+        server.ask()
+        server.containers()[0].stop()
+        assert server.process.wait(60) == 0
+
+
+def test_a_port_is_not_shared_with_another_server(serving, stand_in, folder, engine):
+    with serving(stand_in, folder, "--", "--slow") as first:
+        wait_for(lambda: "loading" in first.log(), 60, "the first server")
+        second = vllm_images(
+            "serve", "--image", stand_in, "--port", first.port, folder, engine=engine, timeout=60
+        )
+        assert "is in use" in fails(second)
+        if engine.private:  # Without a bridge, the port stays free until the model is loaded.
+            with answering({"/health": (200, {}, b"")}, port=first.port) as other:
+                wait_for(lambda: len(other.logins) > 2, 60, "the command to ask the other server")
+        first.process.terminate()
+        first.process.wait(60)
+    assert "Ready" not in first.log()
+
+
+def test_a_rejected_token_stays_out_of_the_container(serving, stand_in):
+    with (
+        answering({"/a/b/resolve/main/config.json": (200, {}, b"")}, rejected="Bearer expired") as hub,
+        serving(stand_in, "a/b", HF_ENDPOINT=hub.url, HF_TOKEN="expired") as server,
+    ):
+        assert "HF_TOKEN" not in server.ask()["environment"]
+        server.process.terminate()
+        server.process.wait(60)
+    assert "the Hub rejects your token" in server.log()
 
 
 def test_only_a_cached_model_is_served_without_the_hub(serving, stand_in, containers, volume):

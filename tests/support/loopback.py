@@ -7,14 +7,19 @@ from types import SimpleNamespace
 
 
 @contextmanager
-def answering(table, tls=None):
-    """`table` maps a path to (status, headers, body); any other path is a 404. `tls` is an SSLContext."""
+def answering(table, tls=None, rejected=None, port=0):
+    """`table` maps a path to (status, headers, body); any other path is a 404. `tls` is an SSLContext.
+
+    A request whose Authorization header is `rejected` gets a 401 on every path.
+    """
     logins = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             logins.append(self.headers["Authorization"])
             status, headers, body = table.get(self.path, (404, {}, b""))
+            if rejected and logins[-1] == rejected:
+                status, headers, body = 401, {}, b""
             self.send_response(status)
             for name, value in {"Content-Length": str(len(body)), **headers}.items():
                 self.send_header(name, value)
@@ -27,7 +32,7 @@ def answering(table, tls=None):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()

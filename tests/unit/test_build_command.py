@@ -10,6 +10,7 @@ from support.builds import printed_command
 from support.command import fails, succeeds, vllm_images
 from support.loopback import answering
 from support.stand_ins import stand_in_triton, upstream_hosts
+from vllm_images import state
 from vllm_images.build import check_disk
 from vllm_images.build.failures import explain_failure
 from vllm_images.build.progress import Log
@@ -49,9 +50,9 @@ def test_a_pushed_image_runs_on_any_cpu():
     assert build_arguments("--push", "--tag", "example.com/vllm")["CPU_ISA"] == "all"
 
 
-def test_a_refresh_is_kept_for_later_builds():
+def test_a_printed_build_keeps_the_last_refresh():
     assert "REFRESH" not in build_arguments()
-    assert build_arguments("--refresh")["REFRESH"] == build_arguments()["REFRESH"]
+    assert state.refresh_stamp(renew=True) == build_arguments()["REFRESH"]
 
 
 def test_users_text_stays_one_argument():
@@ -100,7 +101,7 @@ def test_bad_input_ends_in_one_message(options, message):
 def test_auto_asks_once_and_remembers(tmp_path):
     with upstream_hosts(tmp_path) as hosts:
         env = hosts.environment | {"SOURCES": "auto"}
-        assert "Sources: upstream, because" in succeeds(vllm_images("build", "--print", env=env))
+        assert "Sources: upstream, because" in vllm_images("build", env=env).stderr
         assert all(server.requests[-1].path.endswith(".whl") for server in hosts.servers.values())
     assert build_arguments(env=env)["SOURCES"] == "upstream"  # although the hosts have gone
 

@@ -7,8 +7,10 @@ import sys
 import tarfile
 
 import pytest
+from typer.testing import CliRunner
 
-from vllm_images import base, debian, engine, private_engine
+from support.scripted_docker import scripted_docker
+from vllm_images import base, cli, debian, engine, private_engine
 from vllm_images.errors import UserError
 from vllm_images.network import Network
 from vllm_images.private_engine import PrivateEngine
@@ -99,6 +101,41 @@ def test_other_hosts_are_told_what_to_install(starts, monkeypatch):
     with pytest.raises(UserError, match="Install and start Docker"):
         engine.connect()
     assert base.local_base(Network()) is None
+
+
+def test_running_an_image_needs_no_buildx(docker, starts):
+    docker({"ServerVersion": "5.8.0", "ClientInfo": {"Plugins": None}})
+    assert engine.connect(buildx=False, create=False).info["ServerVersion"] == "5.8.0"
+
+
+@pytest.mark.parametrize("name", ["docker", "podman"])
+def test_podman_runs_images_but_does_not_build(tmp_path, starts, name):
+    host = {"arch": "arm64", "kernel": "6.1", "memTotal": 8, "security": {"rootless": True}}
+    info = {"host": host, "version": {"Version": "5.8.0"}, "store": {"graphRoot": "/store"}}
+    answers = {"version": "", "info": info, "image inspect": (125, "Error: x: image not known")}
+    scripted_docker(tmp_path, answers, name=name)
+    podman = engine.connect(buildx=False, create=False)
+    assert (podman.info["MemTotal"], podman.info["Architecture"]) == (8, "aarch64")
+    assert engine.is_rootless(podman)
+    assert podman.inspect_image("x") is None
+    if name == "docker":
+        with pytest.raises(UserError, match="podman build"):
+            engine.connect()
+    assert starts == []
+
+
+@pytest.mark.parametrize("command", [["doctor", "x"], ["report", "x"], ["serve", "--image", "x"]])
+def test_a_command_that_needs_an_image_restarts_the_private_engine_but_creates_none(starts, command):
+    error = CliRunner().invoke(cli.app, command).exception
+    assert "No Docker engine answers" in error.cause
+    assert error.exit_code == (2 if command[0] == "doctor" else 1)
+    assert starts == []
+    assert not PrivateEngine().folder.exists()
+
+    (PrivateEngine().folder / "data").mkdir(parents=True)
+    error = CliRunner().invoke(cli.app, command).exception
+    assert len(starts) == 1
+    assert f"delete {PrivateEngine().programs}" in error.fix  # This folder has no programs.
 
 
 def test_exports_survive_a_shell_and_keep_the_users_logins(starts, monkeypatch, tmp_path):

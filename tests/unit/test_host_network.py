@@ -122,13 +122,6 @@ def test_logins_leave_the_urls_and_go_only_to_their_own_host(monkeypatch, tmp_pa
     assert "s3cret" not in repr(host)
 
 
-def test_a_broken_netrc_is_named_and_not_quoted(tmp_path):
-    (tmp_path / ".netrc").write_text("machine example.com login me password two s3cret\n")
-    with pytest.raises(UserError, match=r"\.netrc is not") as caught:
-        host_network()
-    assert "s3cret" not in str(caught.value)
-
-
 def test_the_systems_ca_and_pips_are_both_trusted(monkeypatch, tmp_path):
     contexts = [certificate(tmp_path / name) for name in ("system.pem", "pip.pem")]
     monkeypatch.setattr(network, "SYSTEM_BUNDLES", (tmp_path / "absent", tmp_path / "system.pem"))

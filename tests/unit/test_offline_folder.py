@@ -11,7 +11,7 @@ from support.builds import printed_command
 from support.command import fails, vllm_images
 from support.index import serve_index
 from support.wheels import make_wheel
-from vllm_images import cli, fetch, offline
+from vllm_images import cli, fetch, offline, state
 from vllm_images.build.request import Request
 from vllm_images.network import Network
 from vllm_tools.build.index import sha256
@@ -77,11 +77,12 @@ def test_a_manifest_that_cannot_be_used_is_named(folder, changes, message):
 
 
 def test_a_printed_offline_build_has_the_folders_time_and_no_refresh_stamp(folder):
-    printed_command(*CUDA, "--refresh")
+    state.refresh_stamp(renew=True)
     edit_manifest(folder, created=7)
     command = printed_command(*CUDA, "--offline", folder)
     assert "REFRESH" not in " ".join(command)
     assert "--build-arg=SOURCE_DATE_EPOCH=7" in command
+    assert "--build-arg=BASE_IMAGE=vllm-images-base:0" in command
 
 
 def test_fetch_repairs_the_manifest_of_a_copy(folder):

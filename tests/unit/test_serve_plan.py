@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import socket
+from dataclasses import replace
 from ipaddress import ip_address
 from subprocess import CompletedProcess
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import pytest
 
 from support.containers import free_port
 from support.loopback import answering
+from support.scripted_docker import scripted_docker
 from vllm_images import serve, serve_checks, serve_plan
 from vllm_images.errors import UserError
 from vllm_images.network import Network
@@ -213,3 +215,51 @@ def test_without_the_hub_only_a_cached_model_passes(monkeypatch, variables, mess
 def test_the_wrong_image_is_refused(labels, message):
     with pytest.raises(UserError, match=message):
         serve_checks.image_fits(engine(labels=labels), "img", "cpu")
+
+
+def test_the_addresses_for_builds_do_not_reach_the_server(monkeypatch):
+    for name in ("VLLM_INDEX", "VLLM_EXTRA_INDEX_URL", "VLLM_PRECOMPILED_WHEEL_LOCATION"):
+        monkeypatch.setenv(name, "https://me:s3cret@example.com")
+    assert set(plan().variables()) == {"HF_ENDPOINT"}
+
+
+def test_an_engine_that_a_context_puts_elsewhere_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"on far\.example,"):
+        serve_checks.engine_fits(
+            scripted_docker(tmp_path, {"context inspect": "ssh://me@far.example"}), "cpu"
+        )
+
+
+@pytest.mark.parametrize("variable", ["https_proxy", "HF_ENDPOINT"])
+def test_a_proxy_or_hub_on_loopback_takes_the_server_off_the_bridge(monkeypatch, capsys, variable):
+    monkeypatch.setenv("https_proxy", "http://proxy.example:3128")
+    monkeypatch.setenv("HF_ENDPOINT", "https://hub.example")
+    behind = {"network": Network(proxy_variables=["https_proxy"])}
+    assert not serve_checks.reach_loopback(plan(**behind)).on_host_network
+
+    monkeypatch.setenv(variable, "http://localhost:3128")
+    moved = serve_checks.reach_loopback(plan(**behind))
+    assert "--network=host -- img a/b --host 127.0.0.1 --port 8123" in shlex.join(moved.create_arguments())
+    assert moved.variables()["VLLM_HOST_IP"] == "127.0.0.1"
+    for unable in (
+        plan(**behind, OperatingSystem="Docker Desktop"),
+        plan(**behind, SecurityOptions=["name=rootless"]),
+        replace(plan(**behind), port=80),
+    ):
+        capsys.readouterr()
+        assert not serve_checks.reach_loopback(unable).on_host_network
+        assert f"loopback ({variable})" in capsys.readouterr().err
+
+
+def test_an_expired_token_hides_no_public_model(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "expired")
+    files = {"a/b": (200, {}, b""), "a/gated": (401, {"X-Error-Code": "GatedRepo"}, b"")}
+    table = {f"/{model}/resolve/main/config.json": answer for model, answer in files.items()}
+    with answering(table, rejected="Bearer expired") as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        preflight("a/b")
+        for model, state in (("a/gated", "is gated"), ("a/other", "is private or does not exist")):
+            with pytest.raises(
+                UserError, match=f"rejects your token, which may have expired, and {model} {state}"
+            ):
+                preflight(model)
