@@ -83,6 +83,7 @@ class Engine:
 def _from_podman(info: dict[str, Any]) -> dict[str, Any]:
     """Podman's own `info`, which its `docker` shim prints too, under the names that Docker uses."""
     host = info["host"]
+    security = {"rootless": "name=rootless", "selinuxEnabled": "name=selinux"}
     return {
         "Podman": True,
         "ServerVersion": info["version"]["Version"],
@@ -90,7 +91,7 @@ def _from_podman(info: dict[str, Any]) -> dict[str, Any]:
         "KernelVersion": host["kernel"],
         "MemTotal": host["memTotal"],
         "DockerRootDir": info["store"]["graphRoot"],
-        "SecurityOptions": ["name=rootless"] if host["security"]["rootless"] else [],
+        "SecurityOptions": [option for key, option in security.items() if host["security"].get(key)],
     }
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import time
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address
 
@@ -47,7 +48,9 @@ def owns_port(engine: Engine, name: str, port: int, host_network: bool) -> bool:
 
 def _events(engine: Engine, name: str, kind: str) -> list[str]:
     filters = [f"--filter=container={name}", f"--filter=event={kind}"]
-    listed = engine.run("events", "--since=10m", "--until=0s", *filters, "--format={{json .}}", check=False)
+    # A relative time would be rounded down to the second, and so miss the last events.
+    period = ["--since=10m", f"--until={time.time():.6f}"]
+    listed = engine.run("events", *period, *filters, "--format={{json .}}", check=False)
     return listed.stdout.splitlines()
 
 
@@ -57,7 +60,7 @@ def was_asked_to_stop(engine: Engine, name: str) -> bool:
         with suppress(ValueError, LookupError):
             if int(json.loads(event)["Actor"]["Attributes"]["signal"]) in (signal.SIGINT, signal.SIGTERM):
                 return True
-    return False
+    return bool(_events(engine, name, "stop"))  # Podman records no signal.
 
 
 def ran_out_of_memory(engine: Engine, name: str) -> bool:

@@ -101,7 +101,7 @@ class Plan:
         docker += [f"--env={name}" for name in sorted(self.variables())]
         docker.append(mount("volume", volume(), "/cache"))
         if self.network.ca_file:
-            docker.append(mount("bind", shared_bundle(self.network.ca_file), hub.CA_IN_CONTAINER, "readonly"))
+            docker.append(self._ca_mount(shared_bundle(self.network.ca_file)))
         if self.device == "cuda":
             docker.append("--gpus=all")
         if self.on_host_network:
@@ -129,6 +129,12 @@ class Plan:
         for kind in ("tensor", "pipeline", "data"):
             workers *= max(1, int(self.options.number(f"{kind}-parallel-size", 1)))
         return workers
+
+    def _ca_mount(self, bundle: Path) -> str:
+        if "name=selinux" in (self.engine.info.get("SecurityOptions") or []):
+            # The file is our own copy, so it may be relabelled. Only --volume can ask for that.
+            return f"--volume={bundle}:{hub.CA_IN_CONTAINER}:ro,z"
+        return mount("bind", bundle, hub.CA_IN_CONTAINER, "readonly")
 
     def _kv_cache(self) -> list[str]:
         """Left alone, vLLM takes 92% of a CPU machine's memory, and stops if that much is not free."""

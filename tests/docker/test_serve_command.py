@@ -42,6 +42,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(json.dumps({"environment": dict(os.environ), "config": local, "ca": ca}).encode())
     do_POST = do_GET
     def do_DELETE(self):
+        if self.path == "/memory":
+            os.system("python -c 'b\\"x\\" * 2**30'")
         os._exit(0)
 
 given = dict(zip(arguments, arguments[1:]))
@@ -144,13 +146,19 @@ def test_a_server_that_fails_ends_in_its_reason(serving, stand_in, folder):
     assert "Traceback" not in server.log()
 
 
-def test_a_server_that_ends_with_status_0_and_no_stop_signal_has_failed(serving, stand_in, folder):
+@pytest.mark.parametrize(
+    ("path", "reason"), [("/", "."), ("/memory", ": the kernel killed one of its processes")]
+)
+def test_a_server_that_ends_with_status_0_and_no_stop_signal_has_failed(
+    serving, stand_in, folder, path, reason
+):
     with serving(stand_in, folder) as server:
         server.ask()
+        server.containers()[0].update(mem_limit="100m", memswap_limit="100m")
         with pytest.raises(httpx.TransportError):
-            httpx.delete(f"http://127.0.0.1:{server.port}", trust_env=False)
+            httpx.delete(f"http://127.0.0.1:{server.port}{path}", trust_env=False, timeout=60)
         assert server.process.wait(60) == 1
-    assert "error: The server stopped on its own, with status 0" in server.log()
+    assert f"error: The server stopped on its own, with status 0{reason}" in server.log()
 
 
 def test_docker_stop_is_no_failure(serving, stand_in, folder):

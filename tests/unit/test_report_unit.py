@@ -11,9 +11,10 @@ import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
+from support.scripted_docker import scripted_docker
 from vllm_images.errors import UserError
 from vllm_images.report import collect, page, report, sbom, terminal, treemap
-from vllm_images.report.inventory import assemble
+from vllm_images.report.inventory import assemble, take_inventory
 
 SITE = "opt/venv/lib/python3.13/site-packages"
 HOSTILE = '</title><script>alert("x")</script>[bold]&amp;'
@@ -234,3 +235,13 @@ def test_an_interrupt_removes_the_container(tmp_path):
     started, removed = engine.calls[-2:]
     assert removed[0] == "rm"
     assert f"--name={removed[-1]}" in started
+
+
+@pytest.mark.parametrize(
+    ("history", "sizes"), [({"CreatedBy": "RUN a", "size": 7}, [7]), ((1, "error during connect: EOF"), [])]
+)
+def test_podmans_history_is_read_or_reported_as_missing(found, tmp_path, history, sizes):
+    answers = {"image inspect": [{"Id": ONE}], "history": history, "run": found}
+    taken = take_inventory(scripted_docker(tmp_path, answers), "a")
+    assert [layer.size for layer in taken.layers] == sizes
+    assert any("layers are not listed" in gap for gap in taken.gaps) == (not sizes)

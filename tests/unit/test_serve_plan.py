@@ -14,6 +14,7 @@ import pytest
 from support.containers import free_port
 from support.loopback import answering
 from support.scripted_docker import scripted_docker
+from support.self_signed import write_certificate
 from vllm_images import serve, serve_checks, serve_plan
 from vllm_images.errors import UserError
 from vllm_images.network import Network
@@ -126,6 +127,14 @@ def test_secrets_go_by_name_and_host_paths_stay_behind(monkeypatch, tmp_path):
     )
     assert "s3cret" not in shlex.join(planned.create_arguments()) + planned.curl(chat=True)
     assert planned.curl(chat=True).endswith('Bearer $VLLM_API_KEY"')
+
+
+def test_the_ca_is_relabelled_under_selinux(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_IMAGES_STATE", str(tmp_path))
+    arguments = plan(
+        network=Network(ca_file=write_certificate(tmp_path)), SecurityOptions=["name=selinux"]
+    ).create_arguments()
+    assert [word for word in arguments if word.endswith(":ro,z") and f"{tmp_path}/ca/" in word]
 
 
 def test_the_curl_line_names_the_served_model():

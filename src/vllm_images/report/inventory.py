@@ -73,9 +73,12 @@ class Inventory:
 
     @property
     def gaps(self) -> list[str]:
-        if self.of_kind("debian"):
-            return []
-        return ["The image has no dpkg database, so its system packages are not listed."]
+        gaps = (
+            [] if self.layers else ["The engine gave no history for the image, so its layers are not listed."]
+        )
+        if not self.of_kind("debian"):
+            gaps.append("The image has no dpkg database, so its system packages are not listed.")
+        return gaps
 
 
 def take_inventory(engine: Engine, image: str) -> Inventory:
@@ -85,11 +88,18 @@ def take_inventory(engine: Engine, image: str) -> Inventory:
             f"The engine has no image named {image}.", "Build or pull it first; `docker images` lists them."
         )
     # By ID from here on, in case a build moves the tag meanwhile.
-    history = engine.run("history", "--no-trunc", "--human=false", "--format={{json .}}", details["Id"])
-    found = _run_collector(engine, image, details)
-    return assemble(
-        image, details["Id"], [json.loads(row) for row in history.stdout.split("\n") if row], found
-    )
+    history = _history(engine, details["Id"])
+    return assemble(image, details["Id"], history, _run_collector(engine, image, details))
+
+
+def _history(engine: Engine, image: str) -> list[dict[str, str]]:
+    """Podman spells some keys in lower case and leaves empty ones out, and its socket may fail to answer."""
+    listed = engine.run("history", "--no-trunc", "--human=false", "--format={{json .}}", image, check=False)
+    rows = (json.loads(row) for row in listed.stdout.split("\n") if row)
+    return [
+        {key: str(row.get(key, row.get(key.lower(), ""))) for key in ("Size", "CreatedBy", "Comment")}
+        for row in rows
+    ]
 
 
 def assemble(image: str, image_id: str, history: list[dict[str, str]], found: dict[str, Any]) -> Inventory:
