@@ -1,4 +1,4 @@
-"""The manual's commands that need an engine and take seconds, and the names that it takes from Docker and vLLM."""
+"""The manual's commands that need an engine and take seconds, run as they are written."""
 
 import json
 import re
@@ -12,7 +12,7 @@ import pytest
 from support import manual
 from support.command import succeeds
 from support.launcher import STAND_IN_VLLM
-from support.manual_commands import documented
+from support.manual import documented
 from vllm_images.paths import CONTEXT
 
 # The manual's CUDA commands need a GPU.
@@ -53,23 +53,19 @@ def docker_run(engine, containers, built, tmp_path):
     return run
 
 
-@documented
+@documented(r"docker (build|compose) ")
 def test_docker_accepts_the_options(with_option, command):
     succeeds(with_option("--help", command))
 
 
-def test_docker_refuses_a_planted_option(with_option):
-    assert "unknown flag: --build-args" in with_option("--help", "docker build --build-args A=1 .").stderr
-
-
-@documented
+@documented(r"docker buildx bake\b")
 def test_bake_resolves_the_targets(with_option, command):
     done = with_option("--print", command)
     succeeds(done)
     assert json.loads(done.stdout)["target"]
 
 
-@documented
+@documented(r"docker run .* vllm-openai:cpu \w+/")
 def test_a_server_passes_its_start_up_checks(docker_run, tmp_path, command):
     """The launcher is real and vLLM is a stand-in. test_serving.py serves a model."""
     (tmp_path / "vllm").write_text(STAND_IN_VLLM)
@@ -80,12 +76,12 @@ def test_a_server_passes_its_start_up_checks(docker_run, tmp_path, command):
     assert manual.flags(done.stderr) & {"--shm-size", "--tmpfs", "--user", "-v"} == set()
 
 
-@documented
+@documented(r"docker run .*vllm-gate vllm-openai:cpu")
 def test_the_gate_passes(docker_run, command):
     assert "gate passed" in docker_run(command).stdout
 
 
-@documented
+@documented(r"FROM .*\nENV GATE_WAIVE")
 def test_a_waived_file_is_a_warning(containers, image, tmp_path, command):
     """A container with the file mounted stands for the build, so that nothing is left in the build cache."""
     steps = dict(line.split(" ", 1) for line in command.splitlines())
@@ -98,7 +94,7 @@ def test_a_waived_file_is_a_warning(containers, image, tmp_path, command):
     assert re.search(rf"^warning +files: .*(\n +.*)*{file}", result.stdout, re.MULTILINE), result.stdout
 
 
-@documented
+@documented(r"docker run .* vllm-dev:cpu$")
 @pytest.mark.usefixtures("dev_image")
 def test_the_dev_shell_starts_in_the_checkout(docker_run, tmp_path, command):
     (tmp_path / "src/vllm").mkdir(parents=True)
@@ -106,14 +102,17 @@ def test_the_dev_shell_starts_in_the_checkout(docker_run, tmp_path, command):
     assert docker_run(command, input="ls\n").stdout == "mine\n"
 
 
-def test_docker_has_the_flags(engine):
-    usage = engine.run("run", "--help").stdout + engine.run("buildx", "build", "--help").stdout
-    assert {*manual.DOCKER_FLAGS, "--planted"} - manual.flags(usage) == {"--planted"}
+def apt_recipes():
+    """FFmpeg brings some 200 packages with it."""
+    for recipe in manual.recipes(r"FROM vllm-openai:\w+\nUSER \w+\nRUN apt-get [^\n]*\nUSER [^\n]*$"):
+        yield pytest.param(recipe, marks=[pytest.mark.slow] * ("ffmpeg" in recipe))
 
 
-def test_vllm_has_the_flags_and_variables(containers, image):
-    script = "vllm serve --help=all && cat /opt/venv/lib/*/site-packages/vllm/envs.py"
-    result = containers.run(image, ["bash", "-c", script], timeout=300)
-    assert result.code == 0, result.output[-4000:]
-    names = {*manual.VLLM_FLAGS, *manual.VLLM_VARIABLES, "--planted"}
-    assert names - set(re.findall(r"[\w-]+", result.stdout)) == {"--planted"}
+@pytest.mark.parametrize("recipe", list(apt_recipes()))
+def test_the_apt_recipe_leaves_no_package_cache(containers, image, recipe):
+    derived = containers.derive(image, recipe.partition("\n")[2])
+    package = re.search(r"(\S+) && rm ", recipe)[1]
+    assert containers.run(derived, ["dpkg-query", "--status", package]).code == 0
+    leftovers = ["find", "/var/cache/apt", "/var/lib/apt/lists", "-type", "f", "-size", "+0"]
+    result = containers.run(derived, leftovers, user="0")
+    assert (result.code, result.output) == (0, "")

@@ -5,12 +5,7 @@ import shlex
 
 import pytest
 
-from vllm_images.paths import CONTEXT
-
-
-def documented_command():
-    page = (CONTEXT / "docs/vllm-test-and-dev.md").read_text()
-    return shlex.split(re.search(r"vllm-test:cpu (pytest[^`]*)", page)[1].replace("\\\n", " "))
+from support.manual import documented
 
 
 def passed(containers, image, command):
@@ -20,8 +15,9 @@ def passed(containers, image, command):
 
 
 @pytest.mark.cpu
-def test_the_documented_selection_passes(test_image, containers):
-    assert passed(containers, test_image, documented_command()) >= 200
+@documented(r"docker run .* vllm-test:cpu pytest")
+def test_the_documented_selection_passes(test_image, containers, command):
+    assert passed(containers, test_image, shlex.split(command.partition(" vllm-test:cpu ")[2])) >= 200
 
 
 @pytest.mark.cuda
