@@ -31,11 +31,15 @@ test-full: lint unit ## Both devices, with the slow tests
 bench: $(BIN)/pytest ## Measure our images beside a plain baseline. BENCH=--help lists the options
 	PYTHONPATH=benchmarks:tests $(BIN)/python -m side_by_side $(BENCH)
 
-lint: $(BIN)/pytest ## ruff, mypy and hadolint
+lint: $(BIN)/pytest ## ruff, mypy, hadolint and shellcheck
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/hadolint docker/Dockerfile.*
+	$(BIN)/shellcheck $(SHELL_SCRIPTS)
+# Files with a shell's shebang, and *.sh files, which may be sourced and have none.
+SHELL_SCRIPTS = $(shell find . \( -name .git -o -name .venv -o -name dist \) -prune -o -type f -exec \
+	awk '/^.!.*[ \/](ba|da)?sh( |$$)/ || FILENAME ~ /\.sh$$/ { print FILENAME } { nextfile }' {} +)
 
 unit: $(BIN)/pytest ## The tests that need no engine
 	$(BIN)/pytest tests/unit
