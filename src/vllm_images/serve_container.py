@@ -55,12 +55,12 @@ def _events(engine: Engine, name: str, kind: str) -> list[str]:
 
 
 def was_asked_to_stop(engine: Engine, name: str) -> bool:
-    """Whether someone else sent it a stop signal, as `docker stop` does."""
+    """Whether someone else sent it a stop signal, as `docker stop` does. Podman does not say."""
     for event in _events(engine, name, "kill"):
         with suppress(ValueError, LookupError):
             if int(json.loads(event)["Actor"]["Attributes"]["signal"]) in (signal.SIGINT, signal.SIGTERM):
                 return True
-    return bool(_events(engine, name, "stop"))  # Podman records no signal.
+    return False
 
 
 def ran_out_of_memory(engine: Engine, name: str) -> bool:
