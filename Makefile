@@ -10,7 +10,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-dep
 export DEVICE MODEL RELEASE SOURCES
 CHOICES = --device "$$DEVICE" $${RELEASE:+--release "$$RELEASE"}
 
-.PHONY: help serve images test test-full bench lint unit container-tests env host-locks
+.PHONY: help serve images test test-full bench lint unit container-tests env host-locks snapshot
 
 help: ## Show this list. Variables: DEVICE=cpu|cuda, MODEL, RELEASE, SOURCES=auto|upstream|pypi
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -55,6 +55,9 @@ host-locks: $(CLI) ## Lock the Python packages of .venv again, after a change to
 	$(BIN)/uv pip compile $(LOCK) --group editable -o requirements/host/run.txt
 	$(BIN)/uv pip compile $(LOCK) --group dev --constraint requirements/host/run.txt -o requirements/host/dev.txt
 LOCK := pyproject.toml --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
+
+snapshot: $(BIN)/pytest ## At a release, save its interface, which the tests then keep from shrinking
+	PYTHONPATH=tests $(BIN)/python -m released
 
 $(CLI): pyproject.toml requirements/host/run.txt
 	@echo 'Setting up .venv' >&2
