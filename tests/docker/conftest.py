@@ -8,7 +8,7 @@ import pytest
 import docker
 from support import builds
 from support.containers import Containers
-from support.stand_ins import upstream_hosts
+from support.stand_ins import tiny_cuda, upstream_hosts
 from vllm_images import engine as engines
 from vllm_images import hub, network
 from vllm_images.errors import UserError
@@ -137,3 +137,9 @@ def hosts(tmp_path_factory, engine):
     with upstream_hosts(tmp_path_factory.mktemp("hosts")) as served:
         served.environment = builds.with_local_base(served.environment)
         yield served
+
+
+@pytest.fixture(scope="session")
+def cuda_lock(tmp_path_factory):
+    """The tiny CUDA lock, and the wheelhouse that goes with it."""
+    return tiny_cuda(tmp_path_factory.mktemp("tiny cuda"))

@@ -1,6 +1,6 @@
-"""Stand-ins for the upstream CPU wheels, on loopback servers laid out like the real hosts, and a tiny lock of them.
+"""Tiny locks for both devices, and stand-ins for the wheels that are large or come from upstream's hosts.
 
-None of these wheels can run a model. They have the real ones' names, versions and awkward metadata.
+None of these wheels can run a model. They have the real ones' names, versions, linked libraries and awkward metadata.
 """
 
 import json
@@ -12,20 +12,39 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from support import stand_in_server
 from support.index import serve_index
+from support.shared_objects import shared_object
 from support.wheels import make_wheel
 from vllm_images.paths import CONTEXT
 from vllm_tools.build.index import sha256
-from vllm_tools.plan.pins import read_lock
+from vllm_tools.spec.devices import TORCH_FAMILY
+from vllm_tools.spec.requirements import read_lock
 
 RELEASE = "0.35.0"
 REAL_LOCKS = CONTEXT / "requirements" / RELEASE
-TORCH_FAMILY = ("torch", "torchaudio", "torchcodec", "torchvision")
+RAY_EXTRA = "pyasn1"
+CUDA_TOOLKIT = (
+    "nvidia-cuda-cccl",
+    "nvidia-cuda-crt",
+    "nvidia-cuda-nvcc",
+    "nvidia-cuda-runtime",
+    "nvidia-nvvm",
+)
 # These come from PyPI, at the versions and hashes of the real locks.
 FROM_PYPI = {
-    "runtime": ("intel-cmplr-lib-ur", "intel-openmp", "oss-harmony", "packaging", "setuptools"),
-    "test": ("iniconfig", "triton"),
-    "dev": ("cfgv",),
+    "cpu-upstream": {
+        "runtime": ("intel-cmplr-lib-ur", "intel-openmp", "oss-harmony", "packaging", "setuptools"),
+        "test": ("iniconfig", "triton"),
+        "dev": ("cfgv",),
+        "extra-ray": (RAY_EXTRA,),
+    },
+    "cuda": {
+        "runtime": (*CUDA_TOOLKIT, "oss-harmony", "packaging", "setuptools"),
+        "test": ("iniconfig",),
+        "dev": ("cfgv",),
+        "extra-ray": (RAY_EXTRA,),
+    },
 }
 # The first two paths are in the generic wheel too.
 TRITON_FILES = {
@@ -34,10 +53,128 @@ TRITON_FILES = {
     "triton/backends/cpu/driver.py": "# stand-in\n",
 }
 
+# As in the real extensions, no run path leads to torch's or NVIDIA's libraries: importing torch loads them first.
+# libcuda.so.1 is the driver, which no build has.
+_EVERY_EXTENSION_NEEDS = {"libtorch_cpu.so": "torch_cpu", "libstdc++.so.6": "_ZSt9terminatev@GLIBCXX_3.4"}
+EXTENSION_NEEDS = {
+    "cpu": _EVERY_EXTENSION_NEEDS | {"libnuma.so.1": None},
+    "cuda": _EVERY_EXTENSION_NEEDS | {"libcudart.so.13": None, "libcuda.so.1": "cuInit"},
+}
+EXTENSIONS = {"cpu": ("_C", "_C_AVX2", "_C_AVX512"), "cuda": ("_C_stable_libtorch", "_moe_C_stable_libtorch")}
+# Two faults, for stand_in_vllm's `needs`.
+MISSING_LIBRARY = {"libabsent.so.1": "absent"}
+NEWER_LIBSTDCXX = {"libstdc++.so.6": "_ZSt9terminatev@GLIBCXX_3.4.99"}
+
 
 def stand_in_triton(folder, version="3.8.1+cpu"):
     """uv takes an installed 3.8.0+cpu for the pinned 3.8.0, so only another version shows what stripping does."""
-    return make_wheel(folder, "triton", version, TRITON_FILES, tag="cp312-abi3-manylinux_2_28_x86_64")
+    return make_wheel(
+        folder,
+        "triton",
+        version,
+        TRITON_FILES,
+        tag="cp312-abi3-manylinux_2_27_x86_64.manylinux_2_28_x86_64",
+        inner_tag="cp312-abi3-manylinux_2_28_x86_64",
+        entry_points={"triton.backends": {"cpu": "triton.backends.cpu"}},
+    )
+
+
+def stand_in_vllm(folder, device="cpu", needs=None, arch="x86_64"):
+    """A vLLM wheel whose command is stand_in_server.py. `needs` adds to what its extensions link against."""
+    linked = EXTENSION_NEEDS[device] | (needs or {})
+    extension = shared_object("_C.abi3.so", linked)
+    files = {
+        "vllm/__init__.py": "from vllm._version import __version__\n",
+        # The official CPU wheel has +cpu in its metadata only.
+        "vllm/_version.py": f"__version__ = version = {RELEASE!r}\n__version_tuple__ = (0, 35, 0)\n",
+        "vllm/entrypoints/__init__.py": "",
+        "vllm/entrypoints/cli/__init__.py": "",
+        "vllm/entrypoints/cli/main.py": Path(stand_in_server.__file__).read_text(),
+        **{f"vllm/{name}.abi3.so": extension for name in EXTENSIONS[device]},
+    }
+    torch = _real_pins("cuda" if device == "cuda" else "cpu-upstream")["torch"]
+    requires = [f"torch=={torch.version}", "oss-harmony", 'soundfile; extra == "audio"']
+    if device == "cpu":
+        requires.append(f'triton @ {_real_release()["triton_cpu"]["url"]} ; platform_machine == "x86_64"')
+    else:
+        files["vllm/third_party/triton_kernels/__init__.py"] = ""
+        files["vllm/third_party/triton_kernels/matmul_ogs.py"] = ""
+    return make_wheel(
+        folder,
+        "vllm",
+        f"{RELEASE}+cpu" if device == "cpu" else RELEASE,
+        files,
+        requires,
+        tag=f"cp38-abi3-manylinux_2_{39 if device == 'cpu' else 28}_{arch}",
+        inner_tag=f"cp38-abi3-linux_{arch}",
+        entry_points={"console_scripts": {"vllm": "vllm.entrypoints.cli.main:main"}},
+    )
+
+
+def _stand_in_torch(folder, name, version):
+    # PyPI allows no label in a version, so its wheels name their build only in version.py.
+    inner = version if "+" in version else f"{version}+cu130"
+    files = {f"{name}/__init__.py": "", f"{name}/version.py": f"__version__ = {inner!r}\n"}
+    if name == "torch":
+        files["torch/lib/libtorch_cpu.so"] = shared_object("libtorch_cpu.so", provides="torch_cpu")
+    return make_wheel(folder, name, version, files, tag="cp313-cp313-manylinux_2_28_x86_64")
+
+
+def _real_release():
+    return json.loads((REAL_LOCKS / "release.json").read_text())
+
+
+def _real_pins(variant, lock="runtime"):
+    return read_lock(REAL_LOCKS / variant / f"{lock}.txt", "x86_64")
+
+
+def _entry(pin, *more_hashes):
+    hashes = (f"    --hash=sha256:{digest}" for digest in (*pin.hashes, *more_hashes))
+    return " \\\n".join([f"{pin.name}=={pin.version}", *hashes]) + "\n"
+
+
+def _write_lock(locks, variant, release, torch_folder):
+    """Write one variant's tiny lock, and the torch family that it names."""
+    release["left_out"][variant]["pydantic"] = "the tiny lock does not import oss-harmony"
+    folder = locks / RELEASE / variant
+    folder.mkdir(parents=True)
+    (folder.parent / "release.json").write_text(json.dumps(release))
+    for lock, names in FROM_PYPI[variant].items():
+        real = _real_pins(variant, lock)
+        entries = [_entry(real[name]) for name in names]
+        for name in TORCH_FAMILY if lock == "runtime" else ():
+            wheel = _stand_in_torch(torch_folder, name, real[name].version)
+            entries.append(_entry(real[name], sha256(wheel)))
+        (folder / f"{lock}.txt").write_text("".join(entries))
+
+
+def _need_x86():
+    if platform.machine() != "x86_64":
+        pytest.skip("the stand-in wheels are for x86_64")
+
+
+@dataclass
+class TinyCuda:
+    locks: Path
+    wheelhouse: Path
+
+    @property
+    def environment(self):
+        return {"VLLM_IMAGES_LOCKS": str(self.locks)}
+
+    @property
+    def options(self):
+        """For `vllm-images build`."""
+        return ["--device", "cuda", "--wheelhouse", str(self.wheelhouse)]
+
+
+def tiny_cuda(folder):
+    """The tiny CUDA lock. NVIDIA's compiler is PyPI's real one; vLLM and torch are in a wheelhouse."""
+    _need_x86()
+    tiny = TinyCuda(folder / "locks", folder / "wheelhouse")
+    _write_lock(tiny.locks, "cuda", _real_release(), tiny.wheelhouse)
+    stand_in_vllm(tiny.wheelhouse, "cuda")
+    return tiny
 
 
 @dataclass
@@ -48,61 +185,29 @@ class Hosts:
     servers: dict
 
 
-def _entry(name, version, hashes):
-    return " \\\n".join([f"{name}=={version}", *(f"    --hash=sha256:{digest}" for digest in hashes)]) + "\n"
-
-
-def _make_wheels(folder, real, release):
-    entries = []
-    for name in TORCH_FAMILY:
-        version = real[name].version
-        files = {f"{name}/__init__.py": "", f"{name}/version.py": f"__version__ = {version!r}\n"}
-        wheel = make_wheel(folder / "torch", name, version, files, tag="cp313-cp313-manylinux_2_28_x86_64")
-        entries.append(_entry(name, version, [*real[name].hashes, sha256(wheel)]))
-    # PyTorch's index has copies of PyPI's packages too, which must not shadow the locked ones.
-    make_wheel(folder / "torch", "packaging", real["packaging"].version, {"packaging/__init__.py": "1/0"})
-
+def _fill_upstream_hosts(folder, locks):
+    release = _real_release()
     triton = folder / "github" / urlsplit(release["triton_cpu"]["url"]).path.lstrip("/")
     stand_in_triton(triton.parent, release["triton_cpu"]["version"]).rename(triton)
-    requires = [f"torch=={real['torch'].version}", "oss-harmony", f"triton @ {release['triton_cpu']['url']}"]
-    files = {"vllm/__init__.py": "def main():\n    print('stand-in vLLM')\n", "vllm/_C.abi3.so": b"\x7fELF"}
+    release["triton_cpu"]["sha256"] = sha256(triton)
+    _write_lock(locks, "cpu-upstream", release, folder / "torch")
+    # PyTorch's index has copies of PyPI's packages too, which must not shadow the locked ones.
+    version = _real_pins("cpu-upstream")["packaging"].version
+    make_wheel(folder / "torch", "packaging", version, {"packaging/__init__.py": "1/0"})
     for arch in ("aarch64", "x86_64"):
-        make_wheel(
-            folder / "vllm",
-            "vllm",
-            f"{RELEASE}+cpu",
-            files,
-            requires,
-            tag=f"cp38-abi3-manylinux_2_39_{arch}",
-            inner_tag=f"cp38-abi3-linux_{arch}",
-            entry_points={"console_scripts": {"vllm": "vllm:main"}},
-        )
-    return entries, sha256(triton)
-
-
-def _write_locks(folder, locks):
-    release = json.loads((REAL_LOCKS / "release.json").read_text())
-    real = {}
-    for name in FROM_PYPI:
-        real |= read_lock(REAL_LOCKS / "cpu-upstream" / f"{name}.txt", "x86_64")
-    torch_entries, release["triton_cpu"]["sha256"] = _make_wheels(folder, real, release)
-    release["left_out"]["cpu-upstream"]["pydantic"] = "the tiny lock does not import oss-harmony"
-    row = locks / RELEASE / "cpu-upstream"
-    row.mkdir(parents=True)
-    (row.parent / "release.json").write_text(json.dumps(release))
-    for lock, names in FROM_PYPI.items():
-        entries = [_entry(name, real[name].version, real[name].hashes) for name in names]
-        (row / f"{lock}.txt").write_text("".join(entries + torch_entries * (lock == "runtime")))
+        stand_in_vllm(folder / "vllm", arch=arch)
 
 
 @contextmanager
 def upstream_hosts(folder, **server_options):
-    """`server_options` are serve_index's `tls` and `auth`."""
-    if platform.machine() != "x86_64":
-        pytest.skip("the stand-in wheels are for x86_64")
+    """The tiny CPU lock, on loopback servers laid out like the real hosts.
+
+    `server_options` are serve_index's `tls` and `auth`.
+    """
+    _need_x86()
     locks = folder / "locks"
     if not locks.exists():
-        _write_locks(folder, locks)
+        _fill_upstream_hosts(folder, locks)
     layouts = {"torch": ("/whl/cpu", True), "vllm": (f"/{RELEASE}/cpu", False), "github": ("/none", False)}
     with ExitStack() as stack:
         servers = {
