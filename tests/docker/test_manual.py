@@ -116,3 +116,11 @@ def test_the_apt_recipe_leaves_no_package_cache(containers, image, recipe):
     leftovers = ["find", "/var/cache/apt", "/var/lib/apt/lists", "-type", "f", "-size", "+0"]
     result = containers.run(derived, leftovers, user="0")
     assert (result.code, result.output) == (0, "")
+
+
+@pytest.mark.slow
+@documented(r"FROM .*\nRUN vllm-add humanize")
+def test_the_guides_package_is_added(containers, image, command):
+    derived = containers.derive(image, command.partition("\n")[2])
+    result = containers.python(derived, "import humanize, os; print(os.getuid(), humanize.ordinal(3))")
+    assert result.output == "2000 3rd\n"

@@ -43,7 +43,7 @@ def test_a_part_replaces_only_its_own_results(tmp_path):
 def test_the_charts_bars_are_to_scale():
     figures = [Figure("a < b", "s", target=0.6, ours=[5], baseline=[10]), Figure("Size", "GB", ours=[1])]
     svg = ElementTree.fromstring(chart.draw(figures))
-    _, baseline, ours, _ = (shape.get("width") for shape in svg.findall("{*}rect"))
+    _, baseline, ours = (shape.get("width") for shape in svg.findall("{*}rect"))
     assert int(ours) / int(baseline) == 0.5
     assert {"a < b", "0.50x"} <= {text.text for text in svg.findall("{*}text")}
 
