@@ -10,7 +10,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class ContextHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        # Hatch packs a source path only once, and tools/ is both importable code and context: pack a copy.
+        # Hatch packs a source path only once, and tools/ is both importable code and context, so pack a copy.
         self.copy = Path(tempfile.mkdtemp())
         if version == "editable":
             return

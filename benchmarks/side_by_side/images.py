@@ -14,7 +14,7 @@ from vllm_images.engine import Engine
 from vllm_images.network import host_network
 
 DOCKERFILE = Path(__file__).with_name("Dockerfile")
-# The baseline is made of the same wheels, and only this row's are all on PyPI or compiled here.
+# The baseline installs the same wheels. Only the pypi variant gets all of them from PyPI or from our compile.
 CPU = Request(sources="pypi")
 
 

@@ -42,7 +42,7 @@ def _push_as_gzip(engine: Engine, image: str, name: str) -> None:
 
 def _pull(name: str) -> float:
     with throwaway_engine(containerd_store=True) as empty:
-        subprocess.run(["sync"], check=True)  # Or this pull would wait for the last one's writes.
+        subprocess.run(["sync"], check=True)  # Otherwise this pull would wait for the last one's writes.
         began = time.monotonic()
         empty.run("pull", name)
         return time.monotonic() - began

@@ -17,7 +17,7 @@ from vllm_images.errors import UserError
 VARIABLES = ["HF_HOME=/models", "HF_HUB_OFFLINE=1", "VLLM_NO_USAGE_STATS=1", "VLLM_HOST_IP=127.0.0.1"]
 TOKENS = 64
 START_SECONDS = 1200
-# A kept connection would time out in a paused server, just as the next sample uses it.
+# A keep-alive connection would time out in a paused server, just as the next sample uses it.
 CLOSE = {"Connection": "close"}
 
 
@@ -46,7 +46,7 @@ class Server:
 
 @contextmanager
 def serve(engine: Engine, image: str, options: Sequence[str], flags: Sequence[str] = ()) -> Iterator[Server]:
-    """It is paused between samples, so that it takes no time from another.
+    """The server is paused between samples, so that it takes no CPU time from the other one.
 
     `options` are Docker's, and must mount the model's cache at /models.
     """

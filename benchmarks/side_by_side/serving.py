@@ -19,7 +19,7 @@ ADVICE = "VLLM_USE_AOT_COMPILE=0"  # docs/running.md says why
 
 @contextmanager
 def _volume(engine: Engine, target: str) -> Iterator[str]:
-    """The option that mounts a new volume."""
+    """Create a volume, and yield the option that mounts it."""
     name = engine.run("volume", "create").stdout.strip()
     try:
         yield mount("volume", name, target)
@@ -66,7 +66,7 @@ def _speeds(suffix: str = "", target: float | None = None) -> dict[int, Figure]:
 
 
 def _take_turns(baseline: Server, ours: Server, speeds: dict[int, Figure]) -> None:
-    """Sample by sample, since a machine's speed drifts by more than the two sides differ."""
+    """Alternate between the servers, because a machine's speed drifts by more than the two differ."""
     for clients, figure in speeds.items():
         for _ in range(SAMPLES):
             figure.baseline.append(baseline.tokens_a_second(clients))

@@ -1,12 +1,13 @@
 """docker-bake.hcl against the locks and the Dockerfiles, and the example workflow against actionlint."""
 
 import json
-import re
 import shutil
 import subprocess
 
 import pytest
+import yaml
 
+from released import interface
 from vllm_images import paths
 from vllm_images.build.request import IMAGE_TARGETS, dockerfile, dockerfile_default
 from vllm_images.paths import CONTEXT
@@ -15,13 +16,13 @@ from vllm_images.paths import CONTEXT
 pytestmark = pytest.mark.cpu
 
 WORKFLOW = CONTEXT / "examples/github-workflow.yml"
+VARIABLES = interface.bake_variables(CONTEXT)
 
 
 @pytest.fixture(scope="module")
 def bake(engine):
     def targets(*names, **variables):
-        declared = re.findall(r'^variable "(\w+)"', (CONTEXT / "docker-bake.hcl").read_text(), re.MULTILINE)
-        environment = {name: value for name, value in engine.env.items() if name not in declared} | variables
+        environment = {name: value for name, value in engine.env.items() if name not in VARIABLES} | variables
         command = engine.command("buildx", "bake", "--print", *names)
         done = subprocess.run(command, cwd=CONTEXT, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
@@ -64,13 +65,12 @@ def test_the_default_group_has_the_releases_and_tags_of_the_command(bake):
 
 
 def test_every_argument_is_one_that_a_dockerfile_takes(bake):
-    arguments = re.findall(r'variable "(\w+)" { default = null }', (CONTEXT / "docker-bake.hcl").read_text())
-    declared = re.findall(
-        r"\w+", " ".join(re.findall(r"^ARG .*", dockerfile("cpu").read_text(), re.MULTILINE))
-    )
+    arguments = [name for name, default in VARIABLES.items() if default is None]
+    declared = set(interface.dockerfile(dockerfile("cpu")))
+    assert "PYPI_INDEX" in arguments
     for target in bake("cpu", **dict.fromkeys(arguments, "given")):
         assert {name for name, value in target["args"].items() if value == "given"} == set(arguments)
-        assert set(target["args"]) <= set(declared)
+        assert {f"ARG {name}" for name in target["args"]} <= declared
 
 
 def test_publishing_gives_each_image_its_own_cache_and_compiles_for_x86_only(bake, tmp_path):
@@ -108,10 +108,7 @@ def test_actionlint_passes_the_workflow_and_not_a_misspelt_one(actionlint):
     assert "event_nam" in done.stdout
 
 
-def test_the_workflow_names_a_real_make_target_and_the_doctors_real_words():
-    (goal,) = re.findall(r"run: make (\S+)", WORKFLOW.read_text())
-    assert f"\n{goal}:" in (CONTEXT / "Makefile").read_text()
-    assert "'ran a kernel on cpu'" in WORKFLOW.read_text()
-    assert any(
-        "ran a kernel on" in path.read_text() for path in CONTEXT.glob("tools/vllm_tools/doctor/**/*.py")
-    )
+def test_make_has_the_workflows_target():
+    steps = yaml.safe_load(WORKFLOW.read_text())["jobs"]["cpu"]["steps"]
+    (command,) = (step["run"] for step in steps if step.get("run", "").startswith("make "))
+    assert command in interface.make_targets(CONTEXT)

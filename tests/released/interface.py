@@ -9,7 +9,7 @@ from dockerfile_parse import DockerfileParser
 
 from support.programs import PROGRAMS, flags_of
 
-# Stages that users name with --target or --build-context. The others are the Dockerfiles' own business.
+# Stages that users name with --target or --build-context. The other stages are internal.
 TARGETS = {"vllm-openai", "vllm-test", "vllm-dev", "vllm-wheel", "vllm-test-deps", "debian-packages"}
 CONTEXTS = {"base", "locks", "offline", "onednn-source", "patches", "source", "wheelhouse"}
 INTERNAL_ARGUMENTS = {"BUILDARCH", "DEVICE", "TARGETARCH"}
@@ -44,15 +44,17 @@ def dockerfile(path):
 
 
 def bake_variables(root):
+    """Each variable's name and default."""
     blocks = hcl2.loads((root / "docker-bake.hcl").read_text())["variable"]
-    return ("bake variable " + name.strip('"') for block in blocks for name in block)
+    return {name.strip('"'): body.get("default") for block in blocks for name, body in block.items()}
 
 
 def without_engine(root):
     in_dockerfiles = (
         f"{path.name} {name}" for path in root.glob("docker/Dockerfile.*") for name in dockerfile(path)
     )
-    return {*programs(), *make_targets(root), *in_dockerfiles, *bake_variables(root)}
+    in_bake = (f"bake variable {name}" for name in bake_variables(root))
+    return {*programs(), *make_targets(root), *in_dockerfiles, *in_bake}
 
 
 def bake(root, engine):

@@ -10,7 +10,7 @@ def command_line(*arguments):
 
 
 def vllm_images(*arguments, env=None, engine=None, timeout=1800):
-    """stderr holds all that it said. `engine` points it at a throwaway engine."""
+    """Run the command, whose messages go to stderr. `engine` points it at a throwaway engine."""
     environment = (engine.env if engine else dict(os.environ)) | {"SOURCES": "pypi"} | (env or {})
     return subprocess.run(
         command_line(*arguments), env=environment, capture_output=True, text=True, timeout=timeout
@@ -23,7 +23,7 @@ def succeeds(done):
 
 
 def fails(done):
-    """The one message that a failure ends with."""
+    """Assert that the command failed cleanly, and return its error message."""
     assert done.returncode == 1, done.stderr
     assert "Traceback" not in done.stderr
     message = done.stderr[done.stderr.index("error: ") :]

@@ -13,7 +13,7 @@ from pathlib import Path
 import docker.errors
 import requests
 
-# A server in a test reports nothing home, and does not look for an address that it has not got.
+# A server in a test sends no usage statistics, and does not look for an external address.
 ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
@@ -75,7 +75,7 @@ class Containers(ExitStack):
                 context,
             ]
             self.engine.run(*build, input=f"FROM {image}\n{dockerfile_lines}\n")
-        # By tag: lines that change nothing give the ID of the image under test.
+        # Remove it by tag, because a build that changes nothing has the ID of the image under test.
         self.callback(self.engine.run, "image", "rm", "--force", "--no-prune", tag)
         return tag
 

@@ -14,7 +14,7 @@ from vllm_images.private_engine import OTHER_BRIDGE, PrivateEngine
 
 
 def _remove(folder):
-    """Many files at once: on a disk that discards each file's blocks, one at a time takes minutes."""
+    """Delete in parallel. On a disk that discards each file's blocks, a serial delete takes minutes."""
     files = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
     with ThreadPoolExecutor(32) as pool:
         list(pool.map(os.unlink, files))

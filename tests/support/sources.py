@@ -1,4 +1,4 @@
-"""A release's real source, as a user would have it."""
+"""Downloads and unpacks the real source of a vLLM release."""
 
 import tarfile
 
