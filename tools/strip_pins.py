@@ -21,7 +21,7 @@ import platform
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +29,7 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
+from packaging.version import Version
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 50
@@ -59,13 +60,14 @@ ARCHIVE = re.compile(r"\.(?:whl|zip|tar|tgz|tar\.\w+)(?:\[.*\])?$", re.IGNORECAS
 EGG = re.compile(r"[#&]egg=([A-Za-z0-9][\w.-]*)")
 VARIABLE = re.compile(r"\$\{\w+\}")
 CREDENTIALS = re.compile(r"(:/+)\S*@")
+PYLOCK = re.compile(r"^lock-version[ \t]*=[ \t]*[\"']", re.MULTILINE)
 
 LIST_INSTALLED = """
 import sys
 sys.path[:] = filter(None, sys.path)
 import json
 from importlib.metadata import distributions
-found = [(d.metadata, d.read_text("direct_url.json") is not None) for d in distributions()]
+found = [(d.metadata, d.read_text("direct_url.json")) for d in distributions()]
 rows = [(m["Name"], m["Version"], url) for m, url in found if m and "Name" in m and "Version" in m]
 print("\\n" + json.dumps(rows))
 """
@@ -95,6 +97,13 @@ class Entry(NamedTuple):
     where: str
     start: int
     end: int
+    requirement: str = ""  # as written, so never shown
+
+
+class Installed(NamedTuple):
+    version: str
+    url: str  # empty if it came from an index
+    sha256: str  # empty if the installer recorded none
 
 
 class Source(NamedTuple):
@@ -215,10 +224,33 @@ def split_line(line: Line) -> tuple[str, bool, str | None]:
     return "", False, options[0][1]
 
 
+def without_marker(requirement: str) -> str:
+    is_url = re.match(r"[\w+.-]+://", requirement)
+    return re.split(r";\s" if is_url else ";", requirement)[0].strip()
+
+
+def location_of(requirement: str) -> str:
+    """The URL or path of a requirement that has one, without the name, extras and marker."""
+    requirement = requirement.strip("\"'")
+    if (named := NAMED.match(requirement)) and named[2].startswith("@"):
+        requirement = requirement[named.end() - 1 :]
+    return re.sub(r"\[[^]]*\]$", "", without_marker(requirement))
+
+
+def filename_in(location: str) -> str:
+    return unquote(re.split(r"[/\\]", re.split(r"[?#]", location)[0])[-1])
+
+
+def wheel_version(entry: Entry) -> Version | None:
+    """The version in the file name, if the entry gives a wheel by path or URL."""
+    with suppress(ValueError):
+        return parse_wheel_filename(filename_in(location_of(entry.requirement)))[1]
+    return None
+
+
 def name_in_location(location: str) -> str | None:
     """The name that a URL or path gives away by its archive's file name or by `#egg=`."""
-    filename = unquote(re.split(r"[/\\]", re.split(r"[?#]", location)[0])[-1])
-    filename = re.sub(r"\[.*\]$", "", filename)
+    filename = re.sub(r"\[.*\]$", "", filename_in(location))
     with suppress(ValueError):
         return parse_wheel_filename(filename)[0]
     if egg := EGG.search(location):
@@ -238,8 +270,7 @@ def identify(requirement: str, editable: bool, where: str) -> tuple[str | None, 
     name = canonicalize_name(named[1]) if named else None
     if named and named[2].startswith("@"):
         return name, True, f"{name} (a URL or path)"
-    is_url = re.match(r"[\w+.-]+://", requirement)
-    head = re.split(r";\s" if is_url else ";", requirement)[0].strip()
+    head = without_marker(requirement)
     is_path = head.startswith(".") or re.match(r"[^=<>]*(?:/|\\\S)", head)
     if editable or is_path or ARCHIVE.search(head):
         located = name_in_location(head)
@@ -286,6 +317,11 @@ def read_all(top: Path) -> dict[Path, Source]:
             return
         visited.add(key)
         source = read_source(path, origin)
+        if "lock-version" in source.text and PYLOCK.search(source.text):
+            raise Refusal(
+                f"{origin}{path} is in the pylock.toml format (PEP 751), and only requirements files can be edited",
+                "export one from the project, as with `uv export --format requirements.txt -o requirements.txt`.",
+            )
         sources.setdefault(real, source)
         for line in logical_lines(source.text, path):
             requirement, editable, target = split_line(line)
@@ -295,7 +331,7 @@ def read_all(top: Path) -> dict[Path, Source]:
                 comments = INDENTED_COMMENTS.match(source.text, line.end)
                 end = comments.end() if comments else line.end
                 identity = identify(requirement, editable, line.where)
-                source.entries.append(Entry(*identity, line.where, line.start, end))
+                source.entries.append(Entry(*identity, line.where, line.start, end, requirement))
 
     visit(top, (), "")
     return sources
@@ -327,6 +363,11 @@ def active_names(rules: Sequence[str], arch: str) -> set[str]:
 
 
 def installed_variants(python: str) -> set[str]:
+    return set(installed_wheels(python))
+
+
+def installed_wheels(python: str) -> dict[str, Installed]:
+    """The installed packages that have a local version or came from a direct URL."""
     import subprocess
 
     try:
@@ -340,10 +381,47 @@ def installed_variants(python: str) -> set[str]:
             f"cannot list the packages of {python}: {reason}", "give --python an interpreter, 3.8 or newer."
         ) from None
     # Of two copies, the one earlier on sys.path is the one in use.
-    in_use = {canonicalize_name(name): "+" in version or url for name, version, url in reversed(listed)}
-    names: set[str] = {name for name, variant in in_use.items() if variant}
-    say(f"variants installed in {python}: {', '.join(sorted(names)) or 'none'}")
-    return names
+    in_use = {str(canonicalize_name(name)): (version, origin) for name, version, origin in reversed(listed)}
+    variants = {
+        name: Installed(version, *direct_url(origin))
+        for name, (version, origin) in in_use.items()
+        if "+" in version or origin is not None
+    }
+    say(f"variants installed in {python}: {', '.join(sorted(variants)) or 'none'}")
+    return variants
+
+
+def direct_url(text: str | None) -> tuple[str, str]:
+    """The URL and the SHA-256 in a direct_url.json. Each is empty if it is not there."""
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        origin = json.loads(text or "")
+        return origin["url"], origin.get("archive_info", {}).get("hashes", {}).get("sha256", "")
+    return "", ""
+
+
+def is_installed(entry: Entry, installed: Installed) -> bool:
+    """Whether the entry is known to ask for the installed wheel. Installing any other would replace it."""
+    location = location_of(entry.requirement)
+    digest = re.search(r"[#&]sha256=(\w+)", location)
+    if digest and installed.sha256:
+        return digest[1].lower() == installed.sha256.lower()
+    # A local version names one build wherever the file lies. A public version can be anybody's build.
+    with suppress(ValueError):
+        version = Version(installed.version)
+        if named := wheel_version(entry):
+            if named != version or named.local:
+                return named == version
+        elif pinned := Requirement(location).specifier:
+            return pinned.contains(version, prereleases=True)
+    return bool(installed.url) and comparable(location) == comparable(installed.url)
+
+
+def comparable(location: str) -> str:
+    """One spelling for each URL or path. As in pip, a relative path starts at the working directory."""
+    location = location.partition("#")[0]
+    if location.lower().startswith("file:"):
+        return os.path.realpath(unquote(urlsplit(location).path))
+    return unquote(CREDENTIALS.sub(r"\1", location)) if "://" in location else os.path.realpath(location)
 
 
 def require_mentioned(names: set[str], sources: dict[Path, Source], top: Path) -> None:
@@ -358,14 +436,24 @@ def require_mentioned(names: set[str], sources: dict[Path, Source], top: Path) -
         )
 
 
-def select(source: Source, names: set[str], include_variants: bool) -> list[Entry]:
+def select(
+    source: Source, names: set[str], include_variants: bool, installed: Mapping[str, Installed] | None = None
+) -> list[Entry]:
     chosen = []
     for entry in source.entries:
         droppable = include_variants or not entry.variant
-        if entry.name in names and droppable:
+        wheel = (installed or {}).get(entry.name or "")
+        if entry.name in names and (droppable or (wheel and not is_installed(entry, wheel))):
             chosen.append(entry)
         elif entry.name in names:
-            say(f"{entry.where}: kept the variant {entry.label}; --include-variants drops it")
+            note = ""
+            if wheel:
+                note = ", which is the installed one"
+            elif (version := wheel_version(entry)) and not version.local:
+                note = (
+                    ", but its wheel's name has no local version such as +cpu, so it may be the generic wheel"
+                )
+            say(f"{entry.where}: kept the variant {entry.label}{note}; --include-variants drops it")
         elif entry.name is None and droppable:
             say(f"{entry.where}: kept an entry whose name cannot be read from the line")
     return chosen
@@ -451,7 +539,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("file", metavar="FILE", type=Path, help="a requirements file; its -r and -c files are followed")
     add("--drop", metavar="RULE", action="append", default=[], help="a name with an optional marker")
-    add("--keep-installed", action="store_true", help="add a rule for each installed variant")
+    add("--keep-installed", action="store_true", help="drop whatever would replace an installed variant")
     add("--python", metavar="PATH", help="the interpreter for --keep-installed (default: this one)")
     add("--arch", metavar="ARCH", type=architecture, choices=ARCHES, help="platform_machine for the rules")
     add("--include-variants", action="store_true", help="also drop local versions, URLs, paths and -e")
@@ -469,9 +557,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 def run(arguments: argparse.Namespace) -> int:
     asked = active_names(arguments.drop, arguments.arch or architecture(platform.machine()))
     sources = read_all(arguments.file)
-    installed = installed_variants(arguments.python or sys.executable) if arguments.keep_installed else set()
+    installed = installed_wheels(arguments.python or sys.executable) if arguments.keep_installed else {}
     chosen = {
-        path: select(source, asked | installed, arguments.include_variants)
+        path: select(source, asked | set(installed), arguments.include_variants, installed)
         for path, source in sources.items()
     }
     dropped = [entry for entries in chosen.values() for entry in entries]

@@ -1,6 +1,7 @@
 """strip_pins.py by example. test_strip_pins_judges.py compares it with pip and uv."""
 
 import errno
+import json
 import os
 import shutil
 import stat
@@ -12,8 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from uv import find_uv_bin
 
 import strip_pins
+from support.wheels import make_wheel
 
 HASH = "--hash=sha256:" + "ab" * 32
 LOCK = f"numpy==2.3.0\ntriton==3.8.0 \\\n    {HASH} \\\n    {HASH}\n    # via xgrammar\nzipp==3.0\n"
@@ -360,6 +363,92 @@ def test_keep_installed(strip):
     done = strip(LOCK, "--keep-installed", "--python", "env/bin/python", drop=None)
     assert (done.code, done.out) == (0, b"numpy==2.3.0\n")
     assert "triton, unlisted, zipp" in done.err
+
+
+CPU_WHEEL = "triton-3.8.0+cpu-cp312-abi3-linux_x86_64.whl"
+GENERIC_WHEEL = "triton-3.8.0-cp313-cp313-linux_x86_64.whl"
+OWN_WHEEL = "tool-1.0-py3-none-any.whl"
+INSTALLED_ENTRIES = [
+    "triton==3.8.0+cpu ; os_name == 'posix'",
+    f"./mirror/{CPU_WHEEL}",
+    f"Triton[x] @ https://example.com/{CPU_WHEEL.replace('+', '%2B')}?token=1 ; os_name == 'posix'",
+    f"https://example.com/{CPU_WHEEL}#sha256={'ab' * 32}",
+    f"./my wheels/{OWN_WHEEL}[x]",
+    f"tool @ file://{{cwd}}/my%20wheels/{OWN_WHEEL}",
+    "remote @ https://me:s3cret@example.com/download?id=1",
+    "-e ./checkout#egg=mine",
+]
+OTHER_ENTRIES = [
+    f"./wheels/{GENERIC_WHEEL}",
+    f"https://example.com/{GENERIC_WHEEL} \\\n    {HASH}\n    # via xgrammar",
+    f"triton @ https://example.com/{GENERIC_WHEEL}",
+    f"${{WHEELS}}/{GENERIC_WHEEL}",
+    f"./mirror/{CPU_WHEEL.replace('3.8', '3.7')}",
+    f"https://example.com/{CPU_WHEEL}#sha256={'00' * 32}",
+    "triton==3.8.0+cu130",
+    "triton==${VERSION}+cpu",
+    "triton @ git+https://example.com/t.git",
+    "triton-3.8.0.tar.gz",
+    f"./other/{OWN_WHEEL}",
+    "remote @ https://example.com/download?id=2",
+    "-e ./fork#egg=mine",
+]
+
+
+def test_keep_installed_keeps_only_entries_for_the_installed_wheel(strip, tmp_path):
+    venv.create("env", symlinks=True)
+    site = next(Path("env/lib").glob("*/site-packages"))
+    for name, version, origin in [
+        ("triton", "3.8.0+cpu", {"url": "file:///gone", "archive_info": {"hashes": {"sha256": "ab" * 32}}}),
+        ("tool", "1.0", {"url": (tmp_path / "my wheels" / OWN_WHEEL).as_uri(), "archive_info": {}}),
+        ("remote", "1.0", {"url": "https://example.com/download?id=1", "archive_info": {}}),
+        ("mine", "1.0", {"url": (tmp_path / "checkout").as_uri(), "dir_info": {"editable": True}}),
+    ]:
+        put(site / f"{name}-{version}.dist-info/METADATA", f"Name: {name}\nVersion: {version}\n")
+        put(site / f"{name}-{version}.dist-info/direct_url.json", json.dumps(origin))
+    kept = "".join(f"{entry}\n" for entry in INSTALLED_ENTRIES).replace("{cwd}", str(tmp_path))
+    options = ["--keep-installed", "--python", "env/bin/python"]
+    done = strip(kept + "\n".join(OTHER_ENTRIES), *options, drop=None)
+    assert (done.code, done.out.decode()) == (0, kept)
+    assert done.err.count("which is the installed one") == len(INSTALLED_ENTRIES)
+    assert "example.com" not in done.err
+    assert strip(None, *options, "--check", drop=None).code == 1
+    assert strip(None, *options, "--include-variants", drop=None).out == b""
+
+
+@pytest.mark.parametrize(
+    "form", ["./wheels/{}", "https://example.com/{}#sha256=00", "triton @ file:///{} ; os_name != ''"]
+)
+def test_drop_says_when_a_kept_wheel_has_no_local_version(strip, form):
+    assert "no local version" not in strip(form.format(CPU_WHEEL)).err
+    done = strip(form.format(GENERIC_WHEEL))
+    assert done.out.decode() == form.format(GENERIC_WHEEL)
+    assert "no local version such as +cpu, so it may be the generic wheel; --include-variants" in done.err
+    assert strip(None, "--include-variants").out == b""
+
+
+def test_a_pylock_file_is_named_and_the_suggested_export_works(strip):
+    for name in ("triton", "zipp"):
+        make_wheel("wheels", name, "1.0")
+    put("pyproject.toml", '[project]\nname = "app"\nversion = "1"\ndependencies = ["triton", "zipp"]\n')
+
+    def uv(*arguments):
+        options = [
+            "--no-index",
+            "--find-links=wheels",
+            "--no-cache",
+            "--no-config",
+            f"--python={sys.executable}",
+        ]
+        subprocess.run([find_uv_bin(), *arguments, *options], check=True, capture_output=True)
+
+    uv("export", "-o", "pylock.toml")
+    refused = strip(Path("pylock.toml").read_bytes())
+    assert (refused.code, refused.out) == (2, b"")
+    assert "in.txt is in the pylock.toml format" in refused.err
+    uv(*refused.err.split("`")[1].split()[1:])
+    done = strip(Path("requirements.txt").read_bytes())
+    assert (done.code, b"zipp==1.0" in done.out, b"triton" in done.out) == (0, True, False)
 
 
 def test_the_file_works_alone(tmp_path):
