@@ -20,35 +20,39 @@ START_ALLOWANCE = 60
 
 # Any Python can parse this, so an old one says what is wrong.
 BOOTSTRAP = """
-import base64, io, sys, tempfile, zipfile
+import os, sys
+# PYTHONPATH goes last, so that it cannot replace a module which the doctor itself imports.
+extra = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+sys.path[:] = sorted(filter(None, sys.path), key=lambda entry: entry in extra)
+import base64, io, tempfile, zipfile
 if sys.version_info < (3, 10):
     sys.exit("error: the doctor needs Python 3.10 or later, and this is " + sys.version.split()[0])
 with tempfile.TemporaryDirectory() as folder:
     zipfile.ZipFile(io.BytesIO(base64.b64decode(sys.stdin.read()))).extractall(folder)
-    sys.path[:] = [folder] + [entry for entry in sys.path if entry]
+    sys.path.insert(0, folder)
     from vllm_tools.doctor.cli import main
     sys.exit(main(sys.argv[1:]))
 """
 
 
-def doctor(engine: Engine, image: str, as_json: bool, gpu: bool) -> int:
-    """Print the report and return 0 or 1. When there is none, raise a UserError with exit code 2."""
+def doctor(engine: Engine, image: str, as_json: bool, gpu: bool, timeout: float = TIMEOUT) -> int:
+    """Print the report and return its exit code. When there is no report, raise a UserError with exit code 2."""
     try:
         with ui.step(f"Examining {image}"):
-            report = examine(engine, image, gpu)
+            report = examine(engine, image, gpu, timeout)
     except UserError as error:
         raise UserError(error.cause, error.fix, COULD_NOT_CHECK) from error
     print(report.to_json() if as_json else report.to_table())
     return report.exit_code
 
 
-def examine(engine: Engine, image: str, gpu: bool) -> Report:
+def examine(engine: Engine, image: str, gpu: bool, timeout: float = TIMEOUT) -> Report:
     if not (details := engine.inspect_image(image)):
         raise UserError(f"The engine has no image named {image}.", "Build it, or `docker pull` it first.")
     code = packed_tools()
     attempts = []
     for interpreter in INTERPRETERS:
-        done = _run(engine, details["Id"], interpreter, code, gpu)
+        done = _run(engine, details["Id"], interpreter, code, gpu, timeout)
         if report := _report(done.stdout):
             return report
         if done.returncode == ENGINE_FAILED or (gpu and "nvidia-container" in done.stderr):
@@ -70,10 +74,12 @@ def packed_tools() -> str:
     return base64.b64encode(buffer.getvalue()).decode("ascii")
 
 
-def _run(engine: Engine, image: str, interpreter: str, code: str, gpu: bool) -> CompletedProcess[str]:
+def _run(
+    engine: Engine, image: str, interpreter: str, code: str, gpu: bool, timeout: float
+) -> CompletedProcess[str]:
     name = f"vllm-images-doctor-{uuid.uuid4().hex[:12]}"
     options = ["--interactive", "--network=none", "--no-healthcheck", "--security-opt=no-new-privileges"]
-    arguments = ["-c", BOOTSTRAP, "--json"]
+    arguments = ["-c", BOOTSTRAP, "--json", f"--timeout={timeout}"]
     if gpu:
         options.append("--gpus=all")
         arguments.append("--gpu")
@@ -82,7 +88,7 @@ def _run(engine: Engine, image: str, interpreter: str, code: str, gpu: bool) -> 
             *("run", "--rm", f"--name={name}", *options, f"--entrypoint={interpreter}", image, *arguments),
             check=False,
             input=code,
-            timeout=TIMEOUT + START_ALLOWANCE,
+            timeout=timeout + START_ALLOWANCE,
         )
     finally:
         # --rm does not cover a client that timed out or was interrupted.

@@ -28,6 +28,15 @@ def test_only_a_fault_makes_an_image_unhealthy():
     assert json.loads(report(FAULT).to_json())["healthy"] is False
 
 
+def test_a_check_that_ran_out_of_time_is_neither_healthy_nor_a_fault():
+    late = Finding("vllm-op", "unknown", "could not check")
+    assert (report(WARNING, late).exit_code, report(late, FAULT).exit_code) == (2, 1)
+    assert json.loads(report(late).to_json())["healthy"] is False
+    assert report(late).to_table().splitlines()[-1] == (
+        "vLLM 0.33.0+cpu (cpu) could not be checked in time: 0 faults, 0 warnings, 0 ok, 0 skipped, 1 unknown, in 12 s"
+    )
+
+
 def test_the_table_shows_details_fixes_and_totals():
     assert report(FAULT, WARNING).to_table().splitlines() == [
         "STATUS   CHECK           RESULT",
@@ -58,6 +67,19 @@ def test_the_sent_code_runs_by_itself_and_says_when_there_is_no_vllm(tmp_path):
     assert (done.returncode, done.stdout) == (2, "")
     assert doctor._reason(done).startswith("vLLM is not installed for ")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_images_pythonpath_does_not_replace_the_sent_code_or_the_standard_library(tmp_path):
+    for name in ("zipfile", "argparse", "vllm_tools"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('replaced')")
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", doctor.BOOTSTRAP, "--help"],
+        input=doctor.packed_tools(),
+        env={"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_the_sent_code_is_python_3_10():

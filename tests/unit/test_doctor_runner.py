@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from vllm_tools.doctor.context import Context
-from vllm_tools.doctor.probes import Probe
+from vllm_tools.doctor.probes import PROBES, Probe
 from vllm_tools.doctor.runner import run_probes
 from vllm_tools.findings import Finding
 
@@ -70,7 +70,7 @@ def test_probes_run_side_by_side(run):
 
 def test_a_hanging_probe_is_ended_with_its_children(run):
     (finding,) = run(timeout=2, hangs="print(subprocess.Popen(['sleep', '600']).pid); time.sleep(600)")
-    assert (finding.status, finding.summary) == ("fault", "did not finish within 2 s")
+    assert (finding.status, finding.summary) == ("unknown", "could not check: it did not finish within 2 s")
     deadline = time.monotonic() + 10
     while alive(int(finding.details[0])):
         assert time.monotonic() < deadline, "the probe's child is still running"
@@ -89,3 +89,24 @@ def test_a_probe_does_not_use_the_users_caches(run, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", "/cache/triton")
     (finding,) = run(cache="yield Finding('cache', 'ok', os.environ['TRITON_CACHE_DIR'])")
     assert finding.summary == str(tmp_path / "scratch")
+
+
+def test_a_relative_pythonpath_means_the_same_to_a_probe(run, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", ".")
+    assert run(here="yield Finding('here', 'ok', '')") == [Finding("here", "ok", "")]
+
+
+def test_pythonpath_cannot_replace_what_the_gate_itself_imports(tmp_path, monkeypatch):
+    for name in ("json", "packaging"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('replaced')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    # Only its start is under test, and hashing this whole environment would be slow.
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools/light.py").write_text(
+        HEAD + "    import vllm_tools.gate\n    yield Finding('gate', 'ok', os.environ['PYTHONPATH'])"
+    )
+    monkeypatch.syspath_prepend(tmp_path / "tools")
+    probe = next(probe for probe in PROBES if probe.check == "gate")._replace(module="light")
+    findings = run_probes([probe], Context("0.35.0", "cpu", False, str(tmp_path)), 30)
+    assert findings == [Finding("gate", "ok", str(tmp_path))]

@@ -328,6 +328,7 @@ def test_a_foreign_cpu_image(image, monkeypatch):
         "overlaps": "ok",
         "duplicates": "ok",
         "lock": "skipped",
+        "imports": "ok",
         "dependencies": "warning",
         "torch-family": "skipped",
         "triton": "fault",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-Status = Literal["ok", "warning", "fault", "skipped"]
+Status = Literal["ok", "warning", "fault", "skipped", "unknown"]  # Unknown: the check ran out of time.
 
 
 @dataclass(frozen=True)

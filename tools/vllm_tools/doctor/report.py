@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from vllm_tools.findings import Finding, counted
 
 FORMAT = 1
+COULD_NOT_CHECK = 2
+VERDICTS = {0: "is healthy", 1: "is not healthy", COULD_NOT_CHECK: "could not be checked in time"}
 
 
 @dataclass(frozen=True)
@@ -18,11 +20,14 @@ class Report:
 
     @property
     def healthy(self) -> bool:
-        return all(finding.status != "fault" for finding in self.findings)
+        return self.exit_code == 0
 
     @property
     def exit_code(self) -> int:
-        return 0 if self.healthy else 1
+        statuses = {finding.status for finding in self.findings}
+        if "fault" in statuses:
+            return 1
+        return COULD_NOT_CHECK if "unknown" in statuses else 0
 
     @classmethod
     def from_json(cls, text: str) -> "Report":
@@ -42,10 +47,11 @@ class Report:
             if finding.fix:
                 rows.append(("", "", f"fix: {finding.fix}"))
         count = Counter(finding.status for finding in self.findings)
+        unknown = f"{count['unknown']} unknown, " if count["unknown"] else ""
         totals = (
-            f"vLLM {self.vllm} ({self.device}) is {'healthy' if self.healthy else 'not healthy'}: "
+            f"vLLM {self.vllm} ({self.device}) {VERDICTS[self.exit_code]}: "
             f"{counted(count['fault'], 'fault')}, {counted(count['warning'], 'warning')}, "
-            f"{count['ok']} ok, {count['skipped']} skipped, in {self.seconds:.0f} s"
+            f"{count['ok']} ok, {count['skipped']} skipped, {unknown}in {self.seconds:.0f} s"
         )
         return "\n".join(
             [*(f"{status:<9}{check:<{width}}{text}" for status, check, text in rows), "", totals]

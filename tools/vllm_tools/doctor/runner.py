@@ -1,4 +1,4 @@
-"""Run probes side by side under one deadline. A probe that raises, crashes or hangs becomes a fault."""
+"""Run probes side by side under one deadline. A probe that raises or crashes becomes a fault."""
 
 import json
 import os
@@ -19,6 +19,8 @@ START = (
     "import sys; sys.path.insert(0, sys.argv[1]); "
     "from vllm_tools.doctor.child import main; main(*sys.argv[2:])"
 )
+# An isolated probe looks last in the doctor's own path, where another image may keep `packaging`.
+START_ISOLATED = "import sys; sys.path += sys.argv[5:]; del sys.argv[5:]; " + START
 TOOLS = Path(__file__).resolve().parents[2]
 
 # Empty caches prove that compiling works, and leave the user's caches untouched.
@@ -57,9 +59,17 @@ def _start(probe: Probe, context: Context, stack: ExitStack) -> "subprocess.Pope
         "PYTHONUNBUFFERED": "1",
         "VLLM_NO_USAGE_STATS": "1",
     }
+    # Probes run in the scratch folder, and a relative entry must still mean what it means to vLLM.
+    if entries := os.environ.get("PYTHONPATH"):
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries.split(os.pathsep)))
+    arguments = [str(TOOLS), probe.module, json.dumps(context), str(results)]
+    if probe.isolated:
+        command = [sys.executable, "-IBu", "-c", START_ISOLATED, *arguments, *filter(None, sys.path)]
+    else:
+        command = [sys.executable, "-c", START, *arguments]
     with context.path(f"{probe.check}.log").open("wb") as log:
         process = subprocess.Popen(
-            [sys.executable, "-c", START, TOOLS, probe.module, json.dumps(context), results],
+            command,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -86,9 +96,9 @@ def _collect(probe: Probe, context: Context, code: int | None, timeout: float) -
     log = context.path(f"{probe.check}.log").read_text("utf-8", errors="replace").splitlines()
     lines = [line for line in log if line.strip(" ^~")]
     if code is None:
-        summary = f"did not finish within {timeout:g} s"
-        fix = "check again on an idle machine, or allow more time with `vllm-doctor --timeout SECONDS`"
-        failure = Finding(probe.check, "fault", summary, lines[-LOG_LINES:], fix)
+        summary = f"could not check: it did not finish within {timeout:g} s"
+        fix = "check again on an idle machine, or allow more time with --timeout SECONDS"
+        failure = Finding(probe.check, "unknown", summary, lines[-LOG_LINES:], fix)
     elif code < 0:
         failure = _crash(probe, -code, lines)
     else:

@@ -1,7 +1,7 @@
 """The build gate: proves from files and metadata alone that an environment is what it claims to be."""
 
 from vllm_tools.findings import Finding
-from vllm_tools.gate import dependencies, files, lock, torch_family, triton, triton_kernels
+from vllm_tools.gate import dependencies, files, imports, lock, torch_family, triton, triton_kernels
 from vllm_tools.gate.environment import Environment
 
 CHECKS = (
@@ -9,6 +9,7 @@ CHECKS = (
     files.check_overlaps,
     lock.check_duplicates,
     lock.check_lock,
+    imports.check,
     dependencies.check,
     torch_family.check,
     triton.check,

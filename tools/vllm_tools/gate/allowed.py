@@ -31,6 +31,14 @@ ALLOWED_OVERLAPS = [
     ),
 ]
 
+# Top-level modules that may be shadowed.
+SHADOWABLE_MODULES = {
+    # Wheels ship these by accident and never import them, and users' own code often has the same names.
+    *("benchmarks", "build_backend", "build_utils", "docs", "examples", "scripts", "test", "tests", "tools"),
+    # pytest's fallback, which is meant to give way to the package of that name.
+    "py",
+}
+
 
 def record_is_stale(path: str, owner: str) -> bool:
     return owner in STALE_RECORDS and fnmatchcase(path, STALE_RECORDS[owner][0])

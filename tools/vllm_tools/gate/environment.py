@@ -11,8 +11,10 @@ from importlib.metadata import PathDistribution
 from pathlib import Path
 from typing import NamedTuple
 
+from vllm_tools.changes import Change, read_changes
 from vllm_tools.errors import ToolError
 from vllm_tools.facts import IMAGE_JSON, LOCK_FOLDER, Facts, Pin, normalise, read_facts, read_lock
+from vllm_tools.gate import interpreter
 
 
 class Row(NamedTuple):
@@ -79,13 +81,15 @@ class Environment:
         image_json: Path = IMAGE_JSON,
         lock_folder: Path = LOCK_FOLDER,
         waivers: Sequence[str] = (),
+        prefix: Path | None = None,
     ) -> None:
+        """With `prefix`, this is the running Python's environment. Without it, only the folders count."""
+        self.prefix = prefix
         self.search_path = search_path
         self.waivers = waivers
-        self.distributions = list(_find_distributions(search_path))
-        self.installed = {dist.name: dist for dist in reversed(self.distributions)}  # The first one wins.
         self.facts: Facts | None = None
         self.lock: list[Pin] | None = None
+        self.changes: dict[str, Change] = {}
         self.unreadable: list[ToolError] = []
         try:
             self.facts = read_facts(image_json)
@@ -94,13 +98,29 @@ class Environment:
         try:
             if self.facts or lock_folder.is_dir():
                 self.lock = read_lock(lock_folder)
+                self.changes = read_changes(lock_folder)
         except ToolError as error:
             self.unreadable.append(error)
+        # Our images install into one environment. What lies elsewhere on the path can only shadow it.
+        if prefix and self.facts:
+            search_path = [path for path in search_path if path.resolve().is_relative_to(prefix.resolve())]
+        self.distributions = list(_find_distributions(search_path))
+        self.installed = {dist.name: dist for dist in reversed(self.distributions)}  # The first one wins.
 
     @classmethod
-    def current(cls) -> "Environment":
+    def current(cls, image_json: Path = IMAGE_JSON, lock_folder: Path = LOCK_FOLDER) -> "Environment":
         globs = (glob.strip() for glob in os.environ.get("GATE_WAIVE", "").split(","))
-        return cls([Path(entry) for entry in sys.path if entry], waivers=list(filter(None, globs)))
+        try:
+            search_path, _ = interpreter.ask()
+        except ToolError:  # The import check reports it.
+            search_path = [Path(entry) for entry in sys.path if entry]
+        return cls(search_path, image_json, lock_folder, list(filter(None, globs)), Path(sys.prefix))
+
+    def find_modules(self, names: Sequence[str]) -> dict[str, interpreter.Module]:
+        """Those of the top-level modules that can be imported."""
+        if self.prefix:
+            return interpreter.ask(names)[1]
+        return {name: module for name in names if (module := interpreter.find_in(name, self.search_path))}
 
     @property
     def arch(self) -> str:

@@ -4,22 +4,21 @@ import base64
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from vllm_tools.findings import Finding, capped, counted
+from vllm_tools.findings import Finding, counted
 from vllm_tools.gate.allowed import overlap_is_allowed, record_is_stale
 from vllm_tools.gate.environment import Distribution, Environment, Row
+from vllm_tools.gate.problems import GROUPS as GROUPS
+from vllm_tools.gate.problems import PATHS_PER_GROUP as PATHS_PER_GROUP
+from vllm_tools.gate.problems import Problem as Problem
+from vllm_tools.gate.problems import judge
 
-PATHS_PER_GROUP = 5
-GROUPS = 20
 BATCH_BYTES = 32 << 20
 BATCH_FILES = 1000
 
 Claims = list[tuple[Distribution, Row]]
-Problem = tuple[str, str, str]  # Whose, which path, and what is wrong with it.
 
 
 def check_files(environment: Environment) -> Finding:
@@ -37,7 +36,7 @@ def check_files(environment: Environment) -> Finding:
     passed = f"{counted(len(claims), 'file')} ({size / 1e9:.1f} GB) match their RECORDs"
     if unrecorded:
         passed += f"; {counted(len(unrecorded), 'package')} without a RECORD not checked"
-    return _finding(
+    return judge(
         environment,
         "files",
         problems,
@@ -57,7 +56,7 @@ def check_overlaps(environment: Environment) -> Finding:
         differ = len({row.digest for _, row in claims if row.digest}) > 1
         if differ and len(names) > 1 and not overlap_is_allowed(path, names):
             problems.append((_owners(claims), path, ""))
-    return _finding(
+    return judge(
         environment,
         "overlaps",
         problems,
@@ -65,37 +64,6 @@ def check_overlaps(environment: Environment) -> Finding:
         failed="owned by several packages with different contents",
         fix="install only one of these packages; if the overlap is harmless, name the path in GATE_WAIVE",
     )
-
-
-def _finding(
-    environment: Environment, check: str, problems: list[Problem], passed: str, failed: str, fix: str
-) -> Finding:
-    faults = [
-        problem
-        for problem in problems
-        if not any(fnmatchcase(problem[1], glob) for glob in environment.waivers)
-    ]
-    if faults:
-        return Finding(check, "fault", f"{counted(len(faults), 'file')} {failed}", _grouped(faults), fix)
-    if problems:
-        summary = f"{counted(len(problems), 'file')} {failed}, waived by GATE_WAIVE"
-        return Finding(check, "warning", summary, _grouped(problems))
-    return Finding(check, "ok", passed)
-
-
-def _grouped(problems: Iterable[Problem]) -> list[str]:
-    """A few paths for each package, so that one ruined package cannot hide the next."""
-    groups = defaultdict(list)
-    for owners, path, what in sorted(problems):
-        groups[owners].append(f"{path} {what}".rstrip())
-    lines = [
-        f"{owners}: {line}"
-        for owners in list(groups)[:GROUPS]
-        for line in capped(groups[owners], PATHS_PER_GROUP)
-    ]
-    if rest := list(groups)[GROUPS:]:
-        lines.append(f"also in: {', '.join(rest)}")
-    return lines
 
 
 def _owners(claims: Claims) -> str:

@@ -12,14 +12,17 @@ class Probe(NamedTuple):
     check: str
     module: str
     fix: str
+    isolated: bool = (
+        False  # It imports nothing that it checks, so PYTHONPATH must not replace what it imports.
+    )
 
 
-def _probe(check: str, module: str, fix: str) -> Probe:
-    return Probe(check, f"{__name__}.{module}", fix)
+def _probe(check: str, module: str, fix: str, isolated: bool = False) -> Probe:
+    return Probe(check, f"{__name__}.{module}", fix, isolated)
 
 
 PROBES = (
-    _probe("gate", "gate", "rebuild the image: its package metadata cannot be read"),
+    _probe("gate", "gate", "rebuild the image: its package metadata cannot be read", isolated=True),
     _probe("libraries", "libraries", "install ldd (Debian's libc-bin), which this check runs"),
     _probe("vllm-op", "vllm_op", f"{REINSTALL} vLLM with the torch release it was built for"),
     _probe("c-extension", "c_extension", "install g++ and Python's headers (apt install g++ python3-dev)"),
