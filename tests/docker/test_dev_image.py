@@ -3,15 +3,16 @@
 import json
 
 import pytest
+from packaging.version import Version
 
 from support import builds
 from support.sources import unpack_release
 from vllm_images.paths import CONTEXT
 
 USE_THE_CHECKOUT = """
-import importlib.util, json, torch, vllm
+import importlib.metadata, importlib.util, json, torch, vllm
 from vllm.utils import math_utils
-if "cpu" in vllm.__version__:
+if "cpu" in importlib.metadata.version("vllm"):
     from vllm import _custom_ops
     out = torch.empty(2, 16)
     _custom_ops.rms_norm(out, torch.full((2, 16), 3.0), torch.ones(16), 0.0)
@@ -19,14 +20,15 @@ if "cpu" in vllm.__version__:
 else:
     built = ("_C_stable_libtorch", "third_party.triton_kernels")
     works = all(importlib.util.find_spec(f"vllm.{name}") for name in built)
-print(json.dumps([math_utils.__file__, math_utils.EDITED, vllm.__version__, works]))
+print(json.dumps([math_utils.__file__, math_utils.EDITED, vllm.__version__.partition("+")[0], works]))
 """
 EDITED = "vllm/utils/math_utils.py"
 
 
 def check_edit(result, containers, dev_image):
     assert result.code == 0, result.output
-    version = builds.installed(containers, dev_image)["vllm"]
+    # The official CPU wheel has +cpu in its metadata, but not in vllm.__version__.
+    version = Version(builds.installed(containers, dev_image)["vllm"]).public
     assert json.loads(result.stdout.splitlines()[-1]) == [f"/workspace/vllm/{EDITED}", 1, version, True]
 
 

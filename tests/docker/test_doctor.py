@@ -85,11 +85,10 @@ def test_with_nowhere_to_execute_from_loading_is_skipped(containers, image):
 
 
 @pytest.mark.cpu
-def test_the_real_triton_cpu_runs_a_kernel(containers, image):
-    # Stand-in wheels have the name and the version, but not Triton's compiler.
-    real = "import glob, sys; sys.exit(not glob.glob(sys.prefix + '/lib/*/*/triton/_C/libtriton*.so'))"
-    if containers.python(image, real).code:
-        pytest.skip("the real triton-cpu wheel is not in this image")
+def test_tritons_cpu_backend_runs_a_kernel(containers, client, image):
+    """triton-cpu compiles the kernel. Its stand-in in `make stand-in-tests` only interprets it."""
+    if client.images.get(image).labels["vllm-images.triton-cpu"] == "no":
+        pytest.skip("this image has no Triton")
     finding = by_check(run_inside(containers, image, "--json", **LOCKED_DOWN).stdout)["triton-backend"]
     assert finding["status"] == "ok", finding
     assert "ran a kernel on cpu" in finding["summary"]

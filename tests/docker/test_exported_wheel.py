@@ -18,13 +18,11 @@ pytestmark = pytest.mark.cpu
 
 
 @pytest.fixture(scope="module")
-def wheel(image, client, tmp_path_factory):
-    labels = client.images.get(image).labels
-    if labels["vllm-images.sources"] != "pypi":
+def wheel(same_choices, tmp_path_factory):
+    if "pypi" not in same_choices:
         pytest.skip("this image holds the official wheel, and compiling another takes minutes")
     folder = tmp_path_factory.mktemp("exported wheel")
-    release = labels["org.opencontainers.image.version"]
-    succeeds(vllm_images("build", "--target", "vllm-wheel", "--release", release, "--output", folder))
+    succeeds(vllm_images("build", "--target", "vllm-wheel", *same_choices, "--output", folder))
     (path,) = folder.iterdir()
     return path
 
@@ -68,7 +66,7 @@ def test_uv_resolves_it(wheel):
 
 def test_pip_resolves_it(wheel, containers, image, tmp_path):
     """pip downloads whole wheels to read their metadata, so it resolves against the image's own environment."""
-    make_wheel(tmp_path, "triton", "3.8.1+cpu")  # a stand-in, for the one requirement that the image lacks
+    make_wheel(tmp_path, "triton", "3.8.1+cpu")  # a stand-in, for the one requirement that the image may lack
     (tmp_path / wheel.name).hardlink_to(wheel)
     with serve_index(tmp_path) as index:
         source = f"""

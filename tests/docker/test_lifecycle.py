@@ -85,17 +85,16 @@ def test_two_servers_share_a_cache_that_was_killed_during_compilation(
     serving.download_model(containers, image, hub_options)
     cache, uid = containers.volume(), 54321
     first = serving.start_server(containers, image, cache, uid).container
-    libraries = ["find", "/cache", "-path", "*/torch_compile_cache/*.so"]
 
     def compiling():
         serving.assert_running(first)
-        return first.exec_run(libraries).output and ("R", "cc1plus") in serving.processes(first)
+        return first.exec_run(serving.FIND_COMPILED).output and ("R", "cc1plus") in serving.processes(first)
 
     wait_for(compiling, serving.START_SECONDS, "the compiler to be at work")
     first.kill()
     first.wait()
     # The worst moment is while the linker writes. It is too short to hit, so make what it leaves.
-    cut = [*libraries, "-exec", "truncate", "--size=4096", "{}", "+"]
+    cut = [*serving.FIND_COMPILED, "-exec", "truncate", "--size=4096", "{}", "+"]
     assert containers.run(image, cut, user=f"{uid}:0", volumes={cache: {"bind": "/cache"}}).code == 0
 
     certificate = write_certificate(tmp_path)

@@ -39,13 +39,14 @@ def test_streamed_answer(server):
 
 def test_the_model_was_compiled_into_this_users_and_cpus_cache(server):
     libraries = server.container.exec_run(["find", "/cache", "/tmp", "-name", "*.so"]).output.decode().split()
-    assert any("/vllm/torch_compile_cache/" in path for path in libraries)
+    assert server.container.exec_run(serving.FIND_COMPILED).output.endswith(b".so\n")
     assert all(re.match(rf"/cache/user-{UID}/cpu-\w{{8}}/", path) for path in libraries), libraries
 
 
 def test_vllm_took_the_images_answer_about_the_models_class(server):
     # An answer that vLLM works out for itself replaces the link with a file.
-    find = ["find", "/cache", "-path", "*/modelinfos/*-LlamaForCausalLM.json", "-printf", "%y"]
+    # Which class serves the model depends on the release, so no answer at all may be a file.
+    find = ["find", "/cache", "-path", "*/modelinfos/*.json", "-printf", "%y"]
     assert set(server.container.exec_run(find).output.decode()) == {"l"}
 
 

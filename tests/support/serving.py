@@ -18,6 +18,8 @@ MODEL_CACHE = "/home/vllm/.cache/huggingface"
 SMALL = ["--max-model-len=1024", "--kv-cache-memory-bytes=256M", "--dtype=float32"]
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
 START_SECONDS = 900
+# Inductor's libraries are in vLLM's cache for a model that is compiled ahead of time, and in its own for any other.
+FIND_COMPILED = ["find", "/cache", "-regex", r".*/\(torch_compile_cache\|inductor\)/.*\.so"]
 
 DOWNLOAD = f"""
 from huggingface_hub import snapshot_download
