@@ -10,7 +10,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-dep
 export DEVICE MODEL RELEASE SOURCES
 CHOICES = --device "$$DEVICE" $${RELEASE:+--release "$$RELEASE"}
 
-.PHONY: help serve images test test-full bench lint unit container-tests env host-locks snapshot
+.PHONY: help serve images test test-full bench lint unit container-tests stand-in-tests env host-locks snapshot
 
 help: ## Show this list. Variables: DEVICE=cpu|cuda, MODEL, RELEASE, SOURCES=auto|upstream|pypi
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -26,6 +26,7 @@ test: lint unit container-tests ## Lint, types, unit tests, the three images and
 test-full: lint unit ## Both devices, with the slow tests
 	$(BIN)/pytest tests/network
 	$(MAKE) container-tests DEVICE=cpu SELECT=
+	$(MAKE) stand-in-tests
 	$(MAKE) container-tests DEVICE=cuda SELECT=
 
 bench: $(BIN)/pytest ## Measure our images beside a plain baseline. BENCH=--help lists the options
@@ -47,6 +48,15 @@ unit: $(BIN)/pytest ## The tests that need no engine
 SELECT := -m 'not slow'
 container-tests: images $(BIN)/pytest ## Build TARGETS and test them
 	$(BIN)/pytest tests/docker --device "$$DEVICE" --targets $(shell echo $(TARGETS) | tr ' ' ,) $(SELECT) --durations 10
+
+# The default release needs triton-cpu, which is not on PyPI. These images hold a slow stand-in for it, and are for tests only.
+STAND_IN := stand-in-triton
+stand-in-tests: $(BIN)/pytest ## Test the default release's CPU images, built with a stand-in for triton-cpu
+	rm -rf .venv/$(STAND_IN)
+	PYTHONPATH=tests $(BIN)/python -m support.interpreted_triton .venv/$(STAND_IN)
+	for target in $(TARGETS); do \
+		$(CLI) build --sources pypi --wheelhouse .venv/$(STAND_IN) --target $$target --tag $$target:$(STAND_IN) || exit; done
+	$(BIN)/pytest tests/docker --tag $(STAND_IN) --wheelhouse .venv/$(STAND_IN) -m full_size --durations 10
 
 env: $(CLI) ## Shell lines that point docker at the engine in use: eval "$(make -s env)"
 	@$(CLI) engine env

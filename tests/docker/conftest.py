@@ -19,10 +19,15 @@ TARGETS = {"image": "vllm-openai", "test_image": "vllm-test", "dev_image": "vllm
 def pytest_addoption(parser):
     parser.addoption("--device", choices=("cpu", "cuda"), default="cpu", help="whose images to test")
     parser.addoption("--image", help="the vllm-openai image to test (default: vllm-openai:DEVICE)")
+    parser.addoption("--tag", help="the tag of the three targets' images (default: DEVICE)")
+    parser.addoption("--wheelhouse", help="the wheelhouse that they were built with, for tests that rebuild")
     parser.addoption("--targets", default=",".join(TARGETS.values()), help="comma-separated targets to test")
 
 
 def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "full_size: uses an image under test; set by its fixtures, not by hand"
+    )
     if unknown := set(_targets(config)) - set(TARGETS.values()):
         raise pytest.UsageError(f"--targets: {sorted(unknown)} is not among {list(TARGETS.values())}")
 
@@ -32,7 +37,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("any_image", _targets(metafunc.config), indirect=True, scope="session")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "built" in item.fixturenames:
+            item.add_marker("full_size")
     other_device = "cuda" if config.getoption("device") == "cpu" else "cpu"
     unlisted = {fixture for fixture, target in TARGETS.items() if target not in _targets(config)}
     left_out = [i for i in items if i.get_closest_marker(other_device) or unlisted & set(i.fixturenames)]
@@ -70,7 +79,8 @@ def built(engine, device, pytestconfig):
     """Gives the name of a target's image under test."""
 
     def name_of(target):
-        name = (target == "vllm-openai" and pytestconfig.getoption("image")) or f"{target}:{device}"
+        tag = pytestconfig.getoption("tag") or device
+        name = (target == "vllm-openai" and pytestconfig.getoption("image")) or f"{target}:{tag}"
         if not engine.inspect_image(name):
             pytest.fail(
                 f"There is no image {name}. Build it with `make images DEVICE={device}`.", pytrace=False
@@ -86,12 +96,14 @@ def image(built):
 
 
 @pytest.fixture(scope="session")
-def same_choices(image, device, client):
+def same_choices(image, device, client, pytestconfig):
     """The options of `vllm-images build` that give the image under test. The release comes fourth."""
     labels = client.images.get(image).labels
     options = ["--device", device, "--release", labels["org.opencontainers.image.version"]]
     if device == "cpu":
         options += ["--sources", labels["vllm-images.sources"], "--cpu-isa", labels["vllm-images.cpu-isa"]]
+    if wheelhouse := pytestconfig.getoption("wheelhouse"):
+        options += ["--wheelhouse", os.path.abspath(wheelhouse)]
     return options
 
 
