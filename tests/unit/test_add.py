@@ -15,9 +15,11 @@ from uv import find_uv_bin
 
 from support.index import serve_index
 from support.wheels import make_wheel
+from vllm_tools import changes
 from vllm_tools.add import cli
 from vllm_tools.add.image import Image
 from vllm_tools.add.install import add
+from vllm_tools.add.record import record_installed
 from vllm_tools.add.request import Request
 from vllm_tools.errors import ToolError
 from vllm_tools.facts import Pin, read_facts, read_lock
@@ -34,6 +36,7 @@ IN_THE_IMAGE = {
         [
             "torch==2.0+cpu",
             f"triton @ {TRITON_URL}",
+            "numpy<3",
             'leaf<2; extra == "audio"',
             'openai-harmony; extra == "audio"',
         ],
@@ -44,6 +47,12 @@ ON_THE_INDEX = {
     "leaf==2.0": [],
     "numpy==1.0": [],
     "numpy==2.0": [],
+    "numpy==3.0": [],
+    "capped==1.0": ["numpy<1"],
+    "pair==1.0": ["leaf==1.0", "triton"],
+    "pair==2.0": ["leaf==2.0", "triton"],
+    "nvidia-nccl-cu12==1.0": [],
+    "boost==1.0": ["nvidia-nccl-cu12"],
     "torch==2.0": ["triton==3.8.0"],
     "torch==3.0": ["numpy>=2"],
     "triton==3.8.0": [],
@@ -55,7 +64,7 @@ ON_THE_INDEX = {
     "flexible==2.0": ["torch>=3"],
     "app==1.0": ["middle", "torch"],
     "middle==1.0": ['torch>=3; sys_platform == "linux"'],
-    "greedy==1.0": ["numpy>=2", "triton==3.8.0"],
+    "greedy==1.0": ["numpy==2.0", "triton==3.8.0"],
     "kernels==1.0": ["triton"],
     "chat==1.0": ["gpt-oss"],
     "gpt-oss==1.0": ["openai-harmony"],
@@ -85,9 +94,20 @@ class Scratch:
             json.dumps(facts | {"left_out": {"openai-harmony": "overwrites oss-harmony"}})
         )
 
-    def add(self, *requirements, files=(), later=()):
-        image = Image(self.python, self.site, self.lock, read_facts(self.image_json), list(later))
-        return {pin.name: pin.version for pin in add(Request(list(requirements), list(files)), image)}
+    def image(self, later=()):
+        return Image(self.python, self.site, self.lock, read_facts(self.image_json), list(later))
+
+    def add(self, *requirements, files=(), later=(), **options):
+        request = Request(list(requirements), list(files), **options)
+        return {pin.name: pin.version for pin in add(request, self.image(later))}
+
+    def uv(self, *arguments):
+        """A change that vllm-add does not know of."""
+        subprocess.run(["uv", "pip", *arguments, "--python", self.python, "--no-cache", "-q"], check=True)
+
+    def record(self, override=False):
+        pins, removed = record_installed(self.image(), override)
+        return {pin.name: pin.version for pin in pins} | dict.fromkeys(removed)
 
     def refusal(self, *requirements, **options):
         before = self.contents()
@@ -100,9 +120,12 @@ class Scratch:
         files = [*self.site.rglob("*"), *self.lock.iterdir()]
         return {path: path.read_bytes() for path in files if path.is_file()}
 
-    def faults(self):
+    def faults(self, status="fault"):
         findings = run_checks(Environment([self.site], self.image_json, self.lock))
-        return [finding for finding in findings if finding.status == "fault"]
+        return [finding for finding in findings if finding.status == status]
+
+    def failed(self):
+        return [finding.check for finding in self.faults()]
 
 
 @pytest.fixture(scope="module")
@@ -117,9 +140,10 @@ def wheels(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def index(wheels, monkeypatch):
     for name in list(os.environ):
-        if name.startswith("UV_") or name.lower().endswith("_proxy"):
+        if name.startswith(("UV_", "UNPROTECT")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PATH", f"{Path(find_uv_bin()).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
     with serve_index(wheels) as url:
         monkeypatch.setenv("UV_DEFAULT_INDEX", url)
         yield url
@@ -299,6 +323,184 @@ def test_a_missing_file_is_named(image, tmp_path):
     error = image.refusal(files=[tmp_path / "absent.txt"])
     assert "absent.txt" in error.cause
     assert "path" in error.fix
+
+
+def test_an_upgrade_stays_within_what_vllm_allows(image, wheels):
+    assert "--upgrade," in image.refusal("numpy>1").fix
+    assert image.add("numpy", "torch", "vllm", upgrade=True) == {"numpy": "2.0"}
+    assert [pin for pin in read_lock(image.lock) if pin.name == "numpy"] == [
+        Pin("numpy", "2.0", (sha256(wheels / "numpy-2.0-py3-none-any.whl"),), "added.txt")
+    ]
+    assert changes.read_changes(image.lock) == {"numpy": changes.Change("1.0", "2.0")}
+    assert image.faults() == image.faults("warning") == []
+    assert image.add(str(wheels / "numpy-1.0-py3-none-any.whl"), upgrade=True) == {"numpy": "1.0"}
+    assert image.faults() == []
+
+
+def test_an_upgrade_moves_what_it_must_and_brings_no_triton(tmp_path, capsys):
+    image = Scratch(tmp_path, without=["triton"])
+    assert image.add("pair==1.0", upgrade=True) == {"pair": "1.0", "leaf": "1.0"}
+    assert image.add("pair", upgrade=True) == {"pair": "2.0", "leaf": "2.0"}
+    assert "pair asks for triton, which is not installed" in capsys.readouterr().err
+    assert [line for fault in image.faults() for line in fault.details if "pair" in line] == []
+    assert "no CPU backend" in image.refusal("triton", upgrade=True).cause
+
+
+def test_an_override_goes_beyond_the_range_and_is_named_until_it_is_undone(image):
+    error = image.refusal("numpy==3.0", upgrade=True)
+    assert "numpy<3" in error.cause
+    assert "--override" in error.fix
+    assert image.add("numpy==3.0", override=True) == {"numpy": "3.0"}
+    assert image.add("plugin", upgrade=True) == {"plugin": "1.0", "leaf": "2.0"}
+    assert image.faults() == []
+    (warning,) = image.faults("warning")
+    assert warning.details == ["vllm 0.35.0+cpu needs numpy<3, and 3.0 is installed"]
+    assert changes.label(changes.read_changes(image.lock)) == "numpy==3.0"
+    assert image.add("numpy", upgrade=True) == {"numpy": "2.0"}
+    assert changes.notices(changes.read_changes(image.lock)) == image.faults("warning") == []
+
+
+def test_an_override_can_keep_a_version_that_a_new_package_rules_out(image):
+    assert image.add("capped", "numpy==1.0", override=True) == {"capped": "1.0"}
+    assert image.faults() == []
+    assert image.faults("warning")[0].details == ["capped 1.0 needs numpy<1, and 1.0 is installed"]
+
+
+@pytest.mark.parametrize("mode", ["upgrade", "override"])
+def test_a_protected_package_changes_only_with_the_switch(image, wheels, mode):
+    for requirement in ("app", "torch==3.0", str(wheels / "torch-3.0-py3-none-any.whl")):
+        assert "UNPROTECT=torch " in image.refusal(requirement, **{mode: True}).fix
+
+
+def test_the_switch_is_recorded_and_named(image, monkeypatch):
+    assert "UNPROTECT=torch and pass --override" in image.refusal("torch==3.0").fix
+    monkeypatch.setenv("UNPROTECT", "torch")
+    assert image.add("torch==3.0", override=True) == {"torch": "3.0", "numpy": "2.0"}
+    assert image.faults() == []
+    assert [finding.check for finding in image.faults("warning")] == ["lock", "dependencies"]
+
+
+def test_a_wheel_of_nvidias_is_added_only_on_purpose(image, tmp_path, monkeypatch):
+    assert "boost 1.0 -> nvidia-nccl-cu12 1.0" in image.refusal("boost").cause
+    in_a_build = Scratch(tmp_path / "build", without=["vllm"])
+    assert "name" in in_a_build.refusal("boost").fix
+    assert len(in_a_build.add("boost", "nvidia-nccl-cu12")) == 2
+    assert changes.read_changes(in_a_build.lock) == {}
+    monkeypatch.setenv("UNPROTECT", "nvidia-nccl-cu12")
+    assert len(image.add("boost")) == 2
+    assert image.faults() == []
+
+
+def test_what_another_installer_did_is_recorded_so_that_the_gate_passes(image):
+    image.add("flexible")
+    image.uv("install", "leaf", "numpy==2.0")
+    image.uv("uninstall", "flexible")
+    (fault,) = image.faults()
+    assert "vllm-add --record" in fault.fix
+    assert image.record() == {"leaf": "2.0", "numpy": "2.0", "flexible": None}
+    assert (image.faults(), image.record()) == ([], {})
+    assert set(changes.read_changes(image.lock)) == {"leaf", "numpy"}
+
+
+def test_recording_an_unmet_requirement_takes_an_override(image):
+    image.uv("uninstall", "numpy")
+    assert image.record() == {"numpy": None}
+    (fault,) = image.faults()
+    assert "vllm-add --record --override" in fault.fix
+    image.record(override=True)
+    assert image.faults() == []
+    assert image.add("leaf", upgrade=True) == {"leaf": "2.0"}
+    image.uv("install", "numpy==3.0")
+    image.record()
+    assert image.failed() == ["dependencies"]
+
+
+def test_a_protected_change_is_neither_recorded_nor_passed_without_the_switch(image, monkeypatch):
+    image.uv("install", "--no-deps", "torch==3.0", "numpy==2.0")
+    before = image.contents()
+    with pytest.raises(ToolError, match=r"torch: the lock has 2.0\+cpu, and 3.0 is installed"):
+        image.record(override=True)
+    assert image.contents() == before
+    monkeypatch.setenv("UNPROTECT", "torch")
+    image.record(override=True)
+    assert image.failed() == []
+    recorded = changes.read_changes(image.lock)
+    changes.write_changes(recorded | {"torch": recorded["torch"]._replace(unprotected=False)}, image.lock)
+    assert image.failed() == ["lock"]
+    (image.lock / changes.FILE).write_text("{")
+    assert {"image-record", "lock"} <= set(image.failed())
+
+
+def test_a_constraint_limits_a_version_and_asks_for_nothing(image, tmp_path):
+    (file := tmp_path / "my constraints.txt").write_text("leaf<2\nflexible==1.0\nnumpy<2\n")
+    assert image.add("plugin", constraints=[file]) == {"plugin": "1.0", "leaf": "1.0"}
+    assert image.add("numpy", constraints=[file], upgrade=True) == {}
+
+
+@pytest.mark.parametrize("upgrade", [False, True])
+def test_a_files_no_index_is_obeyed(image, index, tmp_path, upgrade):
+    make_wheel(tmp_path / "folder", "leaf", "2.0", {"leaf/from_the_folder.py": ""})
+    (tmp_path / "options.txt").write_text("--no-index\n--find-links ./folder\n")
+    (tmp_path / "packages.txt").write_text("-r options.txt\nleaf\n")
+    assert image.add(files=[tmp_path / "packages.txt"], upgrade=upgrade) == {"leaf": "2.0"}
+    assert (image.site / "leaf/from_the_folder.py").exists()
+    assert index.requests == []
+
+
+def test_each_entry_keeps_its_own_hashes(image, wheels, tmp_path):
+    file, right = tmp_path / "requirements.txt", sha256(wheels / "leaf-1.0-py3-none-any.whl")
+    entries = 'leaf==1.0 ; python_version >= "3" --hash={}\nleaf==2.0 ; python_version < "3" --hash={}\n'
+    file.write_text(entries.format(f"sha256:{'0' * 64}", right))
+    assert "Hash mismatch" in image.refusal(files=[file]).cause
+    file.write_text(f"leaf --hash={right}\nleaf --hash=sha256:{'0' * 64}\n")
+    assert "requirements.txt:2: leaf has no hash in common" in image.refusal(files=[file]).cause
+    file.write_text(entries.format(right, f"sha256:{'0' * 64}"))
+    assert image.add(files=[file]) == {"leaf": "1.0"}
+    assert Pin("leaf", "1.0", (right,), "added.txt") in read_lock(image.lock)
+
+
+def test_a_pylock_installs_this_machines_files_and_enforces_their_hashes(image, index, wheels, tmp_path):
+    def package(name, version, *files, marker="os_name != ''"):
+        head = f'[[packages]]\nname = "{name}"\nversion = "{version}"\nmarker = "{marker}"\n'
+        return f"{head}wheels = [{', '.join(files)}]\n"
+
+    def file(key, location, digest="sha256:0"):
+        return f'{{ {key} = "{location}", hashes = {{ sha256 = "{digest.removeprefix("sha256:")}" }} }}'
+
+    leaf, mine = wheels / "leaf-1.0-py3-none-any.whl", make_wheel(tmp_path / "my wheels", "mine", "1")
+    text = "\n".join(
+        [
+            'lock-version = "1.0"\ndefault-groups = ["main"]\n',
+            package(
+                "leaf",
+                "1.0",
+                file("url", "x/leaf-1.0-py3-none-win32.whl"),
+                file("url", f"{index.root}/{leaf.name}", sha256(leaf)),
+            ),
+            package(
+                "mine",
+                "1",
+                file("path", f"my wheels/{mine.name}", sha256(mine)),
+                marker="'main' in dependency_groups",
+            ),
+            package("torch", "2.0", file("url", f"{index.root}/torch-2.0-py3-none-any.whl")),
+            package("windows-only", "1", marker="os_name == 'nt'"),
+            package("optional", "1", marker="'gui' in extras"),
+        ]
+    )
+    lock = tmp_path / "pylock.toml"
+    lock.write_text(text.replace(sha256(leaf)[7:], "0" * 64))
+    assert "mismatch" in image.refusal(files=[lock]).cause
+    for old, new, message in (
+        ('"1.0"\ndefault', '"2.0"\ndefault', "lock-version 2.0"),
+        ("== 'nt'", "!= 'nt'", "no file"),
+        ("]]", "]", "line 4"),
+    ):
+        lock.write_text(text.replace(old, new))
+        assert message in image.refusal(files=[lock]).cause
+    lock.write_text(text, newline="\r\n")
+    assert image.add(files=[lock]) == {"leaf": "1.0", "mine": "1"}
+    assert image.faults() == []
 
 
 def test_the_command_needs_root(monkeypatch):

@@ -11,6 +11,7 @@ from vllm_tools.errors import ToolError
 from vllm_tools.facts import LOCK_FOLDER
 
 FILE = "changes.json"
+ADDED = "added.txt"  # The pins of the packages that were added or changed.
 FORMAT = 1
 LABEL = "vllm-images.overrides"
 
@@ -55,3 +56,9 @@ def notices(changes: dict[str, Change]) -> list[str]:
         if change.overrides:
             lines.append(f"{state}, by an override: {'; '.join(change.overrides)}")
     return lines
+
+
+def label(changes: dict[str, Change]) -> str:
+    """The value that the image's LABEL should have. A package that is not installed has no version in it."""
+    named = {name: change for name, change in changes.items() if change.overrides or change.unprotected}
+    return ",".join(f"{name}=={named[name].now}".removesuffix("==") for name in sorted(named))

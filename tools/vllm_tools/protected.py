@@ -33,12 +33,22 @@ def reason(name: str, facts: Facts) -> str | None:
         return GENERIC_TRITON if facts.device == "cpu" else "torch and vLLM's kernels need this Triton"
     # Monitoring tools import nvidia-ml-py, and nothing in a CPU image does.
     if is_nvidia(name) and (facts.device, name) != ("cpu", "nvidia-ml-py"):
+        if facts.device == "cpu":
+            return "a CPU image needs only those of NVIDIA's wheels that its torch loads"
         return "NVIDIA's wheels must match torch's CUDA version, and other versions overwrite their files"
     return None
 
 
 def is_protected(name: str, facts: Facts) -> bool:
     return reason(name, facts) is not None
+
+
+def is_skipped(name: str, facts: Facts, installed: bool) -> bool:
+    """Whether the image does without the published package, even where another package requires it."""
+    if facts.device == "cpu" and is_triton(name):
+        return True
+    unused = facts.device == "cpu" and is_nvidia(name) and is_protected(name, facts)
+    return not installed and (unused or name in facts.left_out)
 
 
 def is_triton(name: str) -> bool:

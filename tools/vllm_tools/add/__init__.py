@@ -1,1 +1,1 @@
-"""Adds packages to an image without changing anything that is already in it."""
+"""vllm-add: adds and changes an image's packages, and keeps its lock true."""

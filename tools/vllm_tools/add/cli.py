@@ -6,20 +6,24 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from vllm_tools import changes
 from vllm_tools.add.image import Image
 from vllm_tools.add.install import add
-from vllm_tools.add.request import Request
+from vllm_tools.add.protection import not_root, note, require_writable
+from vllm_tools.add.record import record_installed
+from vllm_tools.add.request import STDIN, Request, spool
 from vllm_tools.build import network
 from vllm_tools.errors import ToolError
-from vllm_tools.facts import IMAGE_JSON, LOCK_FOLDER, read_facts, read_pins
+from vllm_tools.facts import IMAGE_JSON, LOCK_FOLDER, Pin, read_facts, read_pins
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="vllm-add",
-        description="Install more Python packages, and refuse any that would replace a locked one.",
+        description="Install Python packages with their hashes recorded, and check the image afterwards. "
+        "Without --upgrade or --override, no installed package changes.",
         epilog="Reads PYPI_INDEX or UV_DEFAULT_INDEX, SSL_CERT_FILE and NETRC, "
-        "and the build secrets `ca` and `netrc`.",
+        "and the build secrets `ca` and `netrc`. UNPROTECT=NAME,... lifts the protection of those packages.",
     )
     parser.add_argument(
         "requirements", nargs="*", metavar="REQUIREMENT", help="such as 'timm>=1', or a wheel"
@@ -32,7 +36,31 @@ def parse_arguments() -> argparse.Namespace:
         type=Path,
         action="append",
         default=[],
-        help="a requirements file; may be repeated",
+        help="a requirements file or a pylock.toml, or - for stdin; may be repeated",
+    )
+    parser.add_argument(
+        "-c",
+        "--constraint",
+        dest="constraints",
+        metavar="FILE",
+        type=Path,
+        action="append",
+        default=[],
+        help="a file that limits versions and asks for no package; may be repeated",
+    )
+    parser.add_argument(
+        "-U",
+        "--upgrade",
+        action="store_true",
+        help="let installed packages change, within what vLLM and the other packages allow",
+    )
+    parser.add_argument(
+        "--override",
+        action="store_true",
+        help="like --upgrade, but the request wins over those ranges; the image records the override",
+    )
+    parser.add_argument(
+        "--record", action="store_true", help="first add to the lock what pip or uv has changed"
     )
     build = parser.add_argument_group("for this project's Dockerfiles, before vLLM is installed")
     build.add_argument(
@@ -43,27 +71,59 @@ def parse_arguments() -> argparse.Namespace:
     )
     build.add_argument("--no-gate", action="store_true", help="leave the gate to a later step")
     arguments = parser.parse_intermixed_args()
-    if not (arguments.requirements or arguments.files):
-        parser.error("name a requirement, or a file with -r")
+    if "-" in arguments.requirements:
+        arguments.requirements.remove("-")
+        arguments.files.append(STDIN)
+    if not (arguments.requirements or arguments.files or arguments.record):
+        parser.error("name a requirement or a file with -r, or pass --record")
     return arguments
 
 
 def main() -> None:
     arguments = parse_arguments()
     if os.geteuid() != 0:
-        raise ToolError(
-            f"vllm-add must run as root, and this is user {os.geteuid()}",
-            "in a Dockerfile, put `USER root` before it and `USER 2000:0` after it",
-        )
+        raise not_root("vllm-add")
     if not (facts := read_facts(arguments.facts)):
         raise ToolError(f"{arguments.facts} does not exist", "run vllm-add in an image built by vllm-images")
     later = read_pins(arguments.pins) if arguments.pins else []
     image = Image(Path(sys.executable), Path(sysconfig.get_path("purelib")), LOCK_FOLDER, facts, later)
-    request = Request(arguments.requirements, arguments.files)
-    network.configure()
-    added = add(request, image)
-    print(f"added {', '.join(f'{pin.name} {pin.version}' for pin in added)}" if added else "nothing to add")
+    require_writable(image.site, "vllm-add")
+    os.umask(0o022)  # Root installs the files, and another user imports them.
+    if arguments.record:
+        pins, removed = record_installed(image, arguments.override)
+        listed = [*map(_label, pins), *(f"the removal of {name}" for name in removed)]
+        print(f"recorded {', '.join(listed)}" if listed else "the lock already has every installed version")
+    if arguments.requirements or arguments.files:
+        # A constraint goes to uv by its URL, and stdin has one only under this name.
+        constraints = [Path("/dev/stdin") if path == STDIN else path for path in arguments.constraints]
+        spool([*arguments.files, *constraints])
+        network.configure()
+        request = Request(
+            arguments.requirements, arguments.files, constraints, arguments.upgrade, arguments.override
+        )
+        _report(add(request, image), image)
+    if arguments.override:
+        _suggest_label(image)
     if not arguments.no_gate:
         from vllm_tools.gate.cli import enforce  # A build step that passes --no-gate does not mount it.
 
         enforce()
+
+
+def _label(pin: Pin) -> str:
+    return f"{pin.name} {pin.version}"
+
+
+def _report(pins: list[Pin], image: Image) -> None:
+    if added := [_label(pin) for pin in pins if pin.name not in image.installed]:
+        print(f"added {', '.join(added)}")
+    for pin in pins:
+        if pin.name in image.installed:
+            print(f"changed {pin.name} from {image.protection.installed[pin.name]} to {pin.version}")
+    if not pins:
+        print("nothing to add")
+
+
+def _suggest_label(image: Image) -> None:
+    if value := changes.label(changes.read_changes(image.lock_folder)):
+        note(f'a RUN step cannot set a label, so add this line after it: LABEL {changes.LABEL}="{value}"')

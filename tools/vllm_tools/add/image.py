@@ -2,12 +2,21 @@
 
 import re
 import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib.metadata import Distribution
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from packaging.requirements import Requirement
+
+from vllm_tools.add.protection import Protection
 from vllm_tools.facts import Facts, Pin, normalise
+from vllm_tools.protected import GENERIC_TRITON
 
-GENERIC_TRITON = "the generic wheel has no CPU backend, and takes the name of triton-cpu"
+if TYPE_CHECKING:
+    from vllm_tools.gate.dependencies import Unmet
+
 _FOR_AN_EXTRA = re.compile(r";.*\bextra\b")
 
 
@@ -18,9 +27,34 @@ class Image:
         # In a build, vLLM comes in a later layer.
         vllm = f"{facts.release}+cpu" if facts.device == "cpu" else facts.release
         self.present = {"vllm": vllm} | {name: dist.version for name, dist in self.installed.items()}
+        self.protection = Protection(facts, dict(self.present))
         left_out = ({"triton": GENERIC_TRITON} if facts.device == "cpu" else {}) | facts.left_out
-        self.left_out = {name: reason for name, reason in left_out.items() if name not in self.present}
+        self.left_out = {
+            name: reason
+            for name, reason in left_out.items()
+            if name not in self.present and self.protection.guards(name)
+        }
         self.versions = {pin.name: pin.version for pin in later if pin.name not in left_out} | self.present
+
+    @property
+    def is_finished(self) -> bool:
+        """False in the build step of `--with`."""
+        return "vllm" in self.installed
+
+    def expect(self, versions: Mapping[str, str]) -> None:
+        """Settle these packages on versions that are still to be installed."""
+        self.present = {name: version for name, version in self.present.items() if name not in versions}
+        self.versions |= versions
+
+    def unmet(self) -> list["Unmet"]:
+        """The requirements that the packages installed now do not meet."""
+        # Imported here, because the build step of `--with` has no gate.
+        from vllm_tools.gate.dependencies import unmet
+        from vllm_tools.gate.environment import Environment
+
+        return list(
+            unmet(Environment([self.site], self.lock_folder.with_name("image.json"), self.lock_folder))
+        )
 
     def read_installed(self) -> dict[str, Distribution]:
         return {
@@ -60,6 +94,15 @@ class Image:
             wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
             wheel.writestr(f"{stem}.dist-info/RECORD", "")
         return path
+
+
+def skipped_requirements(dist: Distribution, protection: Protection) -> Iterator[str]:
+    """What the package needs on this machine, and an installer has skipped."""
+    for text in dist.requires or []:
+        with suppress(ValueError):
+            marker = Requirement(text).marker
+            if protection.skips(_name(text)) and (not marker or marker.evaluate({"extra": ""})):
+                yield _name(text)
 
 
 def _name(requirement: str) -> str:

@@ -1,11 +1,11 @@
-"""Installs what is new in a request, and adds it to the image's lock."""
+"""Installs what a request adds or changes, and records it in the image's lock."""
 
 import tempfile
 from pathlib import Path
 
-from vllm_tools.add import refusals
-from vllm_tools.add.image import Image
-from vllm_tools.add.request import Request
+from vllm_tools.add import record, refusals, upgrade
+from vllm_tools.add.image import Image, skipped_requirements
+from vllm_tools.add.request import Request, pylock_as_requirements, read_pylock
 from vllm_tools.add.resolver import Package, Resolver, Unresolved, explanation
 from vllm_tools.build.bytecode import compile_files
 from vllm_tools.errors import ToolError
@@ -13,28 +13,40 @@ from vllm_tools.facts import Pin
 
 
 def add(request: Request, image: Image) -> list[Pin]:
-    trusted = request.hashes()
     with tempfile.TemporaryDirectory(prefix="vllm-add-") as scratch:
+        request = _without_pylocks(request, image, Path(scratch))
+        trusted = request.hashes()
         resolver = Resolver(request, image, Path(scratch))
+        if request.upgrade or request.override:
+            upgrade.choose_versions(resolver)
         try:
             resolution = resolver.resolve()
         except Unresolved as unresolved:
             raise refusals.diagnose(str(unresolved), resolver) from None
         refusals.check(resolution, resolver)
         new = {name: package for name, package in resolution.packages.items() if name not in image.present}
-        if not new:
-            return []
         for name in new.keys() & trusted.keys():
             new[name].hashes = sorted(trusted[name])
-        _install(resolver, resolution.options, list(new.values()))
+        if new:
+            _install(resolver, resolution.options, list(new.values()))
 
     installed = image.read_installed()
     compile_files(image.site / file for name in new for file in installed[name].files or [])
     pins = [Pin(name, installed[name].version, tuple(package.hashes)) for name, package in new.items()]
-    image.lock_folder.mkdir(parents=True, exist_ok=True)
-    with (image.lock_folder / "added.txt").open("a") as lock:
-        lock.writelines(f"{pin.line()}\n" for pin in pins)
+    record.write(image, pins, override=request.override)
+    for pin in pins:
+        for name in skipped_requirements(installed[pin.name], image.protection):
+            image.protection.note_skipped(name, pin.name)
     return pins
+
+
+def _without_pylocks(request: Request, image: Image, scratch: Path) -> Request:
+    files = []
+    for number, file in enumerate(request.files):
+        if (locked := read_pylock(file)) is not None:
+            file = pylock_as_requirements(locked, image.present, scratch / f"pylock-{number}.txt")
+        files.append(file)
+    return request._replace(files=files)
 
 
 def _install(resolver: Resolver, options: list[str], packages: list[Package]) -> None:
@@ -42,8 +54,7 @@ def _install(resolver: Resolver, options: list[str], packages: list[Package]) ->
         " ".join([package.requirement, *(f"--hash={digest}" for digest in package.hashes)])
         for package in packages
     ]
-    requirements = resolver.scratch / "new.txt"
-    requirements.write_text("\n".join([*options, *lines]), encoding="utf-8")
+    requirements = resolver.write("new.txt", [*options, *lines])
     result = resolver.uv(
         "install", "--no-deps", "--require-hashes", "--link-mode=copy", "-r", str(requirements)
     )

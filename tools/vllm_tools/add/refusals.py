@@ -1,6 +1,7 @@
 """Says why a request cannot be added, who asks for what, and what would allow it."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import pairwise
 from urllib.parse import unquote
@@ -11,6 +12,7 @@ from packaging.utils import parse_wheel_filename
 from vllm_tools.add.image import Image
 from vllm_tools.add.resolver import Package, Resolution, Resolver, Unresolved
 from vllm_tools.errors import ToolError
+from vllm_tools.protected import SWITCH
 
 # How uv writes a requirement in an explanation: name[extras]{marker}>=1,<2
 _CLAUSE = r"[=!<>~]=?=?\d[\w.+!*]*(?<!\.)"
@@ -23,11 +25,18 @@ def check(resolution: Resolution, resolver: Resolver) -> None:
     image, packages = resolver.image, resolution.packages
     if unwanted := [name for name in packages if name in image.left_out]:
         lines = [f"  {_chain(resolution, name)}: {image.left_out[name]}" for name in unwanted]
-        fix = "choose a version that does not need it; no change of the lock brings it back"
+        fix = (
+            "choose a version that does not need it, or use `pip install`, which installs the rest without it"
+        )
         if "triton" in unwanted:
             fix = f"{fix}. Or build the image with triton-cpu: `vllm-images build --wheelhouse DIR`"
         cause = f"this would install {', '.join(unwanted)}, which the image leaves out on purpose"
         raise ToolError("\n".join([cause, *lines]), fix)
+    if added := [name for name in packages if _adds_protected(packages[name], image)]:
+        error = image.protection.refusal(added, "\n".join(f"  {_chain(resolution, name)}" for name in added))
+        raise (
+            error if image.is_finished else ToolError(error.cause, "if you want it, name it with --with too")
+        )
     # A path, a URL or UV_OVERRIDE can get past a constraint.
     if replaced := [
         name
@@ -37,7 +46,7 @@ def check(resolution: Resolution, resolver: Resolver) -> None:
         and (name in image.present or not _allows(f"=={image.versions[name]}", _version(package)))
     ]:
         raise _replacement(resolution, replaced, image, "")
-    if "vllm" not in image.installed and "vllm" in packages:
+    if not image.is_finished and "vllm" in packages:
         extras = set(filter(None, packages["vllm"].extras.split(","))) - set(image.facts.extras)
         if extras:
             raise ToolError(
@@ -52,6 +61,12 @@ def check(resolution: Resolution, resolver: Resolver) -> None:
         )
 
 
+def _adds_protected(package: Package, image: Image) -> bool:
+    """A build has no switch, so there it is enough that `--with` names the package."""
+    is_new = package.name not in image.versions and image.protection.guards(package.name)
+    return is_new and (image.is_finished or not package.requested)
+
+
 def diagnose(reason: str, resolver: Resolver) -> ToolError:
     """Free the pins that uv blames until it finds a solution, to learn which versions would do."""
     image = resolver.image
@@ -61,8 +76,8 @@ def diagnose(reason: str, resolver: Resolver) -> ToolError:
         blamed |= more
         try:
             resolution = resolver.resolve(freed=blamed)
-        except Unresolved as unresolved:
-            reasons.append(str(unresolved))
+        except Unresolved as failure:
+            reasons.append(str(failure))
             continue
         if replaced := [name for name in blamed if name in resolution.packages]:
             return _replacement(resolution, replaced, image, "\n".join(reasons))
@@ -73,6 +88,10 @@ def diagnose(reason: str, resolver: Resolver) -> ToolError:
             f"this would replace {have}, and no wheel that would fit was found on the index\n{reason}",
             _allowing(wanted, image),
         )
+    return unresolved(reason)
+
+
+def unresolved(reason: str) -> ToolError:
     return ToolError(
         f"uv cannot resolve the request\n{reason}",
         "correct what uv names: a requirement, a file (save it as UTF-8), "
@@ -81,11 +100,15 @@ def diagnose(reason: str, resolver: Resolver) -> ToolError:
 
 
 def _blamed(reason: str, image: Image) -> dict[str, str]:
-    """The pinned packages of which uv's explanation wants another version."""
-    return {name: "" for name in _OTHER_URL.findall(reason) if name in image.versions} | {
+    return blamed_in(reason, image.versions)
+
+
+def blamed_in(reason: str, versions: Mapping[str, str]) -> dict[str, str]:
+    """The packages of which uv's explanation wants another version, each with the range that it wants."""
+    return {name: "" for name in _OTHER_URL.findall(reason) if name in versions} | {
         name: spec
         for name, spec in _MENTION.findall(reason)
-        if name in image.versions and not _allows(spec, image.versions[name])
+        if name in versions and not _allows(spec, versions[name])
     }
 
 
@@ -126,6 +149,9 @@ def _culprit(package: Package, reasons: str, image: Image) -> str | None:
 def _allowing(wanted: dict[str, str], image: Image) -> str:
     """The fix. vLLM is the release itself, and triton-cpu and wheelhouse wheels do not come from the lock."""
     fixes = ["choose versions that fit the image"]
+    guarded = sorted(filter(image.protection.guards, wanted))
+    if image.is_finished and not guarded:
+        fixes.insert(0, "pass --upgrade, which may change installed packages within what vLLM allows")
     own = {*image.facts.wheelhouse, *(["triton"] if image.facts.device == "cpu" else [])}
     if upgrades := [f"--upgrade-package {name}{spec}" for name, spec in wanted.items() if name != "vllm"]:
         fixes.append(f"run `vllm-images lock {image.facts.release} {' '.join(upgrades)}` and rebuild")
@@ -134,6 +160,8 @@ def _allowing(wanted: dict[str, str], image: Image) -> str:
     if "vllm" in wanted:
         release = wanted["vllm"].removeprefix("==") or "RELEASE"
         fixes.append(f"build that vLLM with `vllm-images build --release {release}`")
+    if image.is_finished and guarded:
+        fixes.append(f"set {SWITCH}={','.join(guarded)} and pass --override, which may break vLLM")
     return "; or ".join(fixes)
 
 

@@ -4,15 +4,15 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import strip_pins
 from vllm_tools.add.image import Image
-from vllm_tools.add.request import HASH, Request
+from vllm_tools.add.request import HASH, Request, stdin_for
 from vllm_tools.errors import ToolError
-from vllm_tools.facts import normalise
+from vllm_tools.facts import IMAGE_JSON, normalise
 
 _NAMED = re.compile(r"(?P<name>[\w.-]+)(?:\[(?P<extras>[^]]*)\])?(?:==(?P<version>\S+)| @ .+)")
 
@@ -41,49 +41,82 @@ class Unresolved(Exception):
 class Resolver:
     def __init__(self, request: Request, image: Image, scratch: Path) -> None:
         self.request, self.image, self.scratch = request, image, scratch
-        self.constraints = image.constraints(scratch)
+        self.overrides: list[str] = []
+        self.excluded: list[str] = []
+
+    @property
+    def constraints(self) -> dict[str, str]:
+        return self.image.constraints(self.scratch)
+
+    def write(self, name: str, lines: Iterable[str]) -> Path:
+        path = self.scratch / name
+        path.write_text("\n".join(lines), encoding="utf-8", errors="replace")
+        return path
+
+    def settings(self, constraints: Iterable[str]) -> list[str]:
+        """The options that bound a resolution. They are URLs, because uv splits a plain path at its spaces."""
+        files = [("constraints", self.write("constraints.txt", constraints))]
+        files += [("constraints", path.absolute()) for path in self.request.constraints]
+        for option, lines in (("overrides", self.overrides), ("excludes", self.excluded)):
+            files += [(option, self.write(f"{option}.txt", lines))] if lines else []
+        return [f"--{option}={path.as_uri()}" for option, path in files]
+
+    def sources(self) -> list[str]:
+        return [str(self.write("arguments.txt", self.request.requirements)), *map(str, self.request.files)]
 
     def uv(self, command: str, *arguments: str) -> subprocess.CompletedProcess[str]:
         # One cache for all runs, so that nothing is fetched or built twice, and none that stays in a layer.
         environment = os.environ | {"UV_NO_CACHE": "0", "UV_CACHE_DIR": str(self.scratch / "cache")}
         options = ["--python", str(self.image.python), "--no-config", "--color=never"]
         try:
-            return subprocess.run(
-                ["uv", "pip", command, *options, *arguments],
-                stdin=subprocess.DEVNULL,
-                env=environment,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-            )
+            with stdin_for([*self.request.files, *self.request.constraints]).open("rb") as stdin:
+                return subprocess.run(
+                    [_real_uv(), "pip", command, *options, *arguments],
+                    stdin=stdin,
+                    env=environment,
+                    close_fds=False,  # A file may be named as /dev/fd/N.
+                    capture_output=True,
+                    encoding="utf-8",
+                    errors="replace",
+                )
         except FileNotFoundError:
             raise ToolError("uv is not on PATH", "keep /usr/local/bin on the image's PATH") from None
 
     def resolve(self, freed: Collection[str] = ()) -> Resolution:
         """Resolve the request with every pin but the `freed` ones."""
-        constraints = self.scratch / "constraints.txt"
-        constraints.write_text(
-            "\n".join(line for name, line in self.constraints.items() if name not in freed)
-        )
-        arguments = self.scratch / "arguments.txt"
-        arguments.write_text("\n".join(self.request.requirements), encoding="utf-8", errors="replace")
         result = self.uv(
             "compile",
             *("--no-header", "--no-strip-extras", "--emit-index-url", "--emit-find-links"),
+            *([] if freed else ["--emit-build-options"]),
             # A freed pin serves only to explain a refusal, which is worth no download and no build.
             *([f"--only-binary={name}" for name in freed] or ["--generate-hashes"]),
-            *("--constraints", constraints.as_uri()),  # uv splits a plain path here at its spaces.
-            *("--", str(arguments), *map(str, self.request.files)),
+            *self.settings(line for name, line in self.constraints.items() if name not in freed),
+            *("--", *self.sources()),
         )
         if result.returncode:
             raise Unresolved(explanation(result))
         for line in result.stderr.splitlines():
             if line.startswith("warning:") and "does not contain any dependencies" not in line:
                 print(re.sub(r" @ file://[^`]*", "", line), file=sys.stderr)
-        return _parse(result.stdout)
+        resolution = _parse(result.stdout)
+        resolution.options = [
+            f"--find-links {self.request.folder_named(option.partition(' ')[2])}"
+            if option.startswith("--find-links ")
+            else option
+            for option in resolution.options
+        ]
+        if self.request.has_no_index():  # uv obeys this option of a file, and does not repeat it.
+            kept = [option for option in resolution.options if "index-url" not in option.split()[0]]
+            resolution.options = ["--no-index", *kept]
+        return resolution
 
     def is_stub(self, package: Package) -> bool:
         return self.scratch.name in package.requirement
+
+
+def _real_uv() -> str:
+    """The image's own uv, where there is one. vllm-add makes its own checks, so it has no use for the guard."""
+    return "/usr/local/bin/uv" if IMAGE_JSON.exists() else "uv"
 
 
 def explanation(result: subprocess.CompletedProcess[str]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -9,41 +10,62 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion
 
+from vllm_tools import protected
+from vllm_tools.changes import ADDED
 from vllm_tools.facts import normalise
-from vllm_tools.findings import Finding, capped, counted
+from vllm_tools.findings import Finding, Status, capped, counted
 from vllm_tools.gate.environment import Distribution, Environment
 
 
+class Unmet(NamedTuple):
+    name: str
+    need: str  # Such as "vllm 0.35.0 needs transformers<5.26".
+    on_purpose: bool
+
+
 def check(environment: Environment) -> Finding:
+    faults, overridden, excused = set(), set(), set()
+    for name, need, on_purpose in unmet(environment):
+        dist, change = environment.installed.get(name), environment.changes.get(name)
+        line = f"{need}, and {f'{dist.version} is installed' if dist else 'it is not installed'}"
+        if on_purpose:
+            excused.add(name)
+        elif change and need in change.overrides and change.now == (dist.version if dist else ""):
+            overridden.add(line)
+        else:
+            faults.add(line)
+    if faults:
+        # Other people's images do not say what they leave out on purpose.
+        status: Status = "fault" if environment.facts else "warning"
+        fix = "install what is missing, or choose versions that fit together"
+        if environment.facts:
+            fix += "; `vllm-add --record --override` accepts them as they are"
+        return Finding(
+            "dependencies", status, counted(len(faults), "unmet requirement"), capped(sorted(faults), 40), fix
+        )
+    note = f" (left out on purpose: {', '.join(sorted(excused))})" if excused else ""
+    if overridden:
+        summary = f"{counted(len(overridden), 'requirement')} overridden with vllm-add{note}"
+        return Finding("dependencies", "warning", summary, capped(sorted(overridden), 40))
+    return Finding("dependencies", "ok", f"all are met{note}")
+
+
+def unmet(environment: Environment) -> Iterator[Unmet]:
     facts = environment.facts
-    left_out = facts.left_out if facts else {}
-    details, excused = set(), set()
-    for asker, requirement in _requirements(environment):
+    added = {pin.name for pin in environment.lock or [] if pin.file == ADDED}
+    for asker, label, requirement in _requirements(environment):
         name = normalise(requirement.name)
         dist, wanted = environment.installed.get(name), _versions(requirement)
-        # triton-cpu has its own version line, so whoever supplies the wheel chooses the version.
+        # The installers skip these for the user's packages. triton-cpu has its own version line.
+        skipped = facts is not None and asker in added and protected.is_skipped(name, facts, bool(dist))
         any_version = facts is not None and name == "triton" and name in facts.wheelhouse
-        if dist and (any_version or _satisfies(dist, wanted)):
-            continue
-        if name in left_out and not dist:
-            excused.add(name)
-        else:
-            found = f"{dist.version} is installed" if dist else "it is not installed"
-            details.add(f"{asker} needs {name}{wanted}, and {found}")
-    if not details:
-        note = f" (left out on purpose: {', '.join(sorted(excused))})" if excused else ""
-        return Finding("dependencies", "ok", f"all are met{note}")
-    return Finding(
-        "dependencies",
-        "fault" if facts else "warning",  # Other people's images do not say what they leave out on purpose.
-        counted(len(details), "unmet requirement"),
-        capped(sorted(details), 40),
-        "install what is missing, or choose versions that fit together",
-    )
+        if not (dist and (skipped or any_version or _satisfies(dist, wanted))):
+            left_out = facts is not None and name in facts.left_out
+            yield Unmet(name, f"{label} needs {name}{wanted}", not dist and (skipped or left_out))
 
 
-def _requirements(environment: Environment) -> Iterator[tuple[str, Requirement]]:
-    """Each requirement in force, and who has it."""
+def _requirements(environment: Environment) -> Iterator[tuple[str, str, Requirement]]:
+    """Each requirement in force, after the name and the label of the package that has it."""
     pending = [(name, "") for name in environment.installed]
     pending += [("vllm", normalise(extra)) for extra in environment.facts.extras] if environment.facts else []
     parsed = {name: list(_parse(dist)) for name, dist in environment.installed.items()}
@@ -56,7 +78,7 @@ def _requirements(environment: Environment) -> Iterator[tuple[str, Requirement]]
         asker = f"{name}{f'[{extra}]' if extra else ''} {environment.installed[name].version}"
         for requirement in parsed[name]:
             if _applies(requirement, extra) and not (extra and _applies(requirement, "")):
-                yield asker, requirement
+                yield name, asker, requirement
                 pending += [(normalise(requirement.name), normalise(more)) for more in requirement.extras]
 
 

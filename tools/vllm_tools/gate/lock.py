@@ -4,6 +4,8 @@ from collections import defaultdict
 
 from packaging.utils import canonicalize_version
 
+from vllm_tools import changes, protected
+from vllm_tools.changes import ADDED
 from vllm_tools.facts import Pin
 from vllm_tools.findings import Finding, capped, counted
 from vllm_tools.gate.environment import Distribution, Environment
@@ -39,16 +41,41 @@ def check_lock(environment: Environment) -> Finding:
         for name in sorted({*locked, *environment.installed})
         if (difference := _difference(name, locked[name], environment.installed.get(name)))
     ]
+    details += _without_consent(environment)
     if not details:
-        return Finding("lock", "ok", f"exactly the lock's {counted(len(locked), 'package')} installed")
+        summary = f"exactly the lock's {counted(len(locked), 'package')} installed"
+        lifted = {name: change._replace(overrides=()) for name, change in environment.changes.items()}
+        if notices := changes.notices(lifted):
+            summary += f", with {counted(len(notices), 'protected package')} changed under {protected.SWITCH}"
+            return Finding("lock", "warning", summary, notices)
+        return Finding("lock", "ok", summary)
     return Finding(
         "lock",
         "fault",
         f"{counted(len(details), 'difference')} between the installed packages and the lock",
         capped(details, 40),
-        "add packages with `vllm-add`, not pip or uv; change a version with "
+        "run `vllm-add --record` as root to accept what pip or uv has changed; change a protected package with "
         "`vllm-images lock RELEASE --upgrade-package NAME==VERSION` or a wheelhouse wheel",
     )
+
+
+def _without_consent(environment: Environment) -> list[str]:
+    """The check of the plan skips what vllm-add has recorded, so the protected packages are checked here."""
+    if not (facts := environment.facts):
+        return []
+    recorded = environment.changes
+    changed = {name for name, change in recorded.items() if change.built != change.now}
+    # vllm-add of version 0.1.0 kept no record, and could add one of NVIDIA's wheels.
+    changed |= {
+        pin.name
+        for pin in environment.lock or []
+        if pin.file == ADDED and (pin.name in recorded or not protected.is_nvidia(pin.name))
+    }
+    return [
+        f"{name} is protected, and was changed without {protected.SWITCH}"
+        for name in sorted(changed)
+        if protected.is_protected(name, facts) and not (name in recorded and recorded[name].unprotected)
+    ]
 
 
 def _difference(name: str, pins: list[Pin], dist: Distribution | None) -> str | None:
