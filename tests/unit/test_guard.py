@@ -1,0 +1,346 @@
+"""The real pip and uv behind their guard, with a loopback index of tiny wheels."""
+
+import hashlib
+import os
+import shutil
+import stat
+import sys
+import venv
+
+import pytest
+
+from support.guarded import GuardedRoot, make_wheels, pip_wheel
+from support.index import serve_index
+from support.wheels import make_wheel
+from vllm_tools.facts import read_lock
+from vllm_tools.gate import files
+from vllm_tools.gate.environment import Environment
+
+WITHOUT_TRITON = {
+    "vllm==1.0+cpu": ["torch==2.0+cpu", "numpy<3", "xgrammar", 'leaf; extra == "audio"'],
+    "torch==2.0+cpu": ["numpy", "triton==3.7"],
+    "numpy==1.0": [],
+    "xgrammar==1.0": ["torch", "triton"],
+}
+WITH_TRITON_CPU = WITHOUT_TRITON | {"triton==3.8.1+cpu": []}
+CUDA = {
+    "vllm==1.0": ["torch==2.0"],
+    "torch==2.0": ["triton==3.7"],
+    "triton==3.7": [],
+    "nvidia-nccl-cu13==1.0": [],
+}
+ON_THE_INDEX = {
+    **{
+        pin: []
+        for pin in ("leaf==1.0", "numpy==1.0", "numpy==2.0", "numpy==3.0", "triton==3.7", "triton==3.9")
+    },
+    **{pin: [] for pin in ("vllm==2.0", "torch==3.0", "openai-harmony==1.0", "nvidia-nccl-cu12==1.0")},
+    "torch==2.0": ["triton==3.7"],
+    "xgrammar==1.0": ["torch", "triton"],
+    "xgrammar==2.0": ["torch", "triton"],
+    "flexible==1.0": ["torch>=2"],
+    "flexible==2.0": ["torch>=3"],
+    "app==1.0": ["torch>=3"],
+    "chat==1.0": ["openai-harmony"],
+    "boost==1.0": ["nvidia-nccl-cu12"],
+}
+PROTECTED = ("vllm", "torch", "triton", "nvidia", "openai_harmony")
+
+
+@pytest.fixture(scope="module")
+def wheels(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("index")
+    make_wheels(folder, ON_THE_INDEX)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def index(wheels):
+    with serve_index(wheels) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, index):
+    return GuardedRoot(tmp_path_factory.mktemp("an image"), index)
+
+
+@pytest.fixture
+def image(root):
+    return root.reset(WITHOUT_TRITON, left_out=["triton", "openai-harmony"])
+
+
+class Installer:
+    """Every call checks that no file of a protected package has changed."""
+
+    def __init__(self, root, *command):
+        self.root, self.command = root, command
+
+    def run(self, *arguments, verb="install", **options):
+        def protected_files():
+            found = self.root.files().items()
+            return {
+                path: at
+                for path, at in found
+                if path.relative_to(self.root.site).parts[0].startswith(PROTECTED)
+            }
+
+        before, files_before = self.root.versions(), protected_files()
+        result = self.root.run(*self.command, verb, *map(str, arguments), **options)
+        assert protected_files() == files_before, result.stdout + result.stderr
+        self.said = result.stderr
+        return result, dict(self.root.versions().items() - before.items())
+
+    def changes(self, *arguments, **options):
+        result, changed = self.run(*arguments, **options)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return changed
+
+    def refusal(self, *arguments, **options):
+        before = self.root.files()
+        result, _ = self.run(*arguments, **options)
+        assert (result.returncode, self.root.files()) == (1, before), result.stdout + result.stderr
+        assert "UNPROTECT=" in result.stderr.partition("fix:")[2], result.stderr
+        return result.stderr
+
+
+@pytest.fixture(params=["pip", "uv"])
+def installer(request, image):
+    return Installer(image, *(["pip"] if request.param == "pip" else ["uv", "pip"]))
+
+
+@pytest.fixture
+def uv(image):
+    return Installer(image, "uv", "pip")
+
+
+@pytest.fixture
+def pip(image):
+    return Installer(image, "pip")
+
+
+def pinned(wheels, name, version):
+    digest = hashlib.sha256((wheels / f"{name}-{version}-py3-none-any.whl").read_bytes()).hexdigest()
+    return f"{name}=={version} --hash=sha256:{digest}\n"
+
+
+def pylock(wheels, index, **versions):
+    entries = []
+    for name, version in versions.items():
+        digest = pinned(wheels, name, version).partition("sha256:")[2].strip()
+        url = f"{index.root}/{name}-{version}-py3-none-any.whl"
+        wheel = f'{{ url = "{url}", hashes = {{ sha256 = "{digest}" }} }}'
+        entries.append(f'[[packages]]\nname = "{name}"\nversion = "{version}"\nwheels = [{wheel}]\n')
+    return "\n".join(['lock-version = "1.0"\ncreated-by = "tests"\n', *entries])
+
+
+def test_pip_is_installed_intact_with_a_receipt(image):
+    (pin,) = read_lock(image.lock)
+    assert (pin.name, pin.version, len(pin.hashes)) == ("pip", image.versions()["pip"], 1)
+    assert files.check_files(Environment([image.site], image.tools / "image.json", image.lock)).status == "ok"
+    assert not list(image.site.glob("pip-*/direct_url.json"))
+
+
+@pytest.mark.parametrize("packages", [WITHOUT_TRITON, WITH_TRITON_CPU], ids=["left out", "triton-cpu"])
+def test_an_extra_and_an_upgrade_bring_no_generic_triton(installer, image, packages):
+    image.reset(packages)
+    assert installer.changes("vllm[audio]") == {"leaf": "1.0"}
+    assert installer.changes("-U", "xgrammar")["xgrammar"] == "2.0"
+    assert "note: xgrammar asks for triton" in installer.said
+    assert "vllm-add --record" in installer.said
+    assert "no CPU backend" in installer.refusal("triton")
+
+
+@pytest.mark.slow
+def test_an_ordinary_package_may_leave_vllms_range(installer):
+    assert installer.changes("numpy==3.0") == {"numpy": "3.0"}
+
+
+def test_upgrading_or_reinstalling_keeps_the_protected_packages(installer, image):
+    assert installer.changes("-U", "vllm", "torch", "numpy")["numpy"] == "2.0"
+    assert "torch 2.0+cpu is protected, and stays" in installer.said
+    before = image.files()
+    installer.changes("--force-reinstall", "xgrammar", "numpy==2.0")
+    assert image.files()[image.site / "numpy/__init__.py"] != before[image.site / "numpy/__init__.py"]
+
+
+@pytest.mark.slow
+def test_a_version_that_fits_torch_is_chosen_or_the_conflict_is_named(installer):
+    assert installer.changes("flexible") == {"flexible": "1.0"}
+    said = installer.refusal("app")
+    assert "replace torch 2.0+cpu: vLLM's kernels" in said
+    assert "app" in said
+    assert "torch>=3" in said
+
+
+@pytest.mark.slow
+def test_another_torch_is_refused_in_any_form(installer, wheels, index):
+    installer.refusal("--no-deps", "--force-reinstall", "torch==3.0")
+    installer.refusal("leaf", wheels / "torch-2.0-py3-none-any.whl")
+    installer.refusal(f"triton @ {index.root}/triton-3.9-py3-none-any.whl")
+
+
+def test_a_lock_that_pins_the_generic_triton_and_torch_installs_the_rest(installer, image, wheels):
+    image.reset(WITH_TRITON_CPU)
+    pins = {"torch": "2.0", "triton": "3.7", "numpy": "2.0", "xgrammar": "2.0"}
+    (image.root / "lock.txt").write_text("".join(pinned(wheels, *pin) for pin in pins.items()))
+    assert installer.changes("--require-hashes", "-r", "lock.txt") == {"numpy": "2.0", "xgrammar": "2.0"}
+    assert "the image's triton 3.8.1+cpu is kept" in installer.said
+    (image.root / "lock.txt").write_text("leaf\ntorch==3.0\n")
+    assert "torch==3.0" in installer.refusal("-r", "lock.txt")
+
+
+@pytest.mark.slow
+def test_a_pylock_that_holds_protected_packages_installs_the_rest(installer, image, wheels, index):
+    lock = image.root / "pylock.toml"
+    lock.write_text(pylock(wheels, index, torch="2.0", triton="3.7", xgrammar="2.0"))
+    assert installer.changes("-r", lock.name) == {"xgrammar": "2.0"}
+    lock.write_text(pylock(wheels, index, torch="3.0"))
+    installer.refusal("-r", lock.name)
+    lock.write_text(pylock(wheels, index, leaf="1.0"))
+    assert installer.changes("-r", lock.name) == {"leaf": "1.0"}
+
+
+@pytest.mark.slow
+def test_what_a_cpu_image_does_without_is_skipped_with_the_reason(installer):
+    assert installer.changes("chat", "boost") == {"chat": "1.0", "boost": "1.0"}
+    assert "openai-harmony is left out for a reason" in installer.said
+    assert "boost asks for nvidia-nccl-cu12" in installer.said
+    assert "openai-harmony is left out for a reason" in installer.refusal("openai_harmony")
+
+
+def test_a_cuda_image_keeps_its_triton_and_takes_no_other_cuda(installer, image):
+    image.reset(CUDA, "cuda")
+    assert installer.changes("-U", "xgrammar", "triton") == {"xgrammar": "2.0"}
+    assert "replace triton 3.7" in installer.refusal("triton==3.9")
+    assert "add nvidia-nccl-cu12" in installer.refusal("boost")
+
+
+@pytest.mark.slow
+def test_a_fork_under_another_name_fails(pip, image, tmp_path):
+    fork = make_wheel(tmp_path, "my-fork", "1.0", {"triton/__init__.py": ""})
+    assert "my-fork holds a copy" in pip.refusal(fork)
+    result = image.run("uv", "pip", "install", fork)
+    assert (result.returncode, "its own copy of triton" in result.stderr) == (1, True)
+
+
+def test_only_ordinary_packages_can_be_removed(installer, image):
+    yes = ["-y"] if installer.command == ("pip",) else []
+    assert "remove torch" in installer.refusal(*yes, "-q", "numpy", "torch", verb="uninstall")
+    installer.changes(*yes, "numpy", "triton", verb="uninstall")
+    assert "numpy" not in image.versions()
+
+
+def test_the_switch_lifts_the_protection_of_what_it_names(installer, image):
+    installer.refusal("triton", env={"UNPROTECT": "torch"})
+    assert (
+        image.run(*installer.command, "install", "app", env={"UNPROTECT": "Torch, nvidia-*"}).returncode == 0
+    )
+    assert image.run(*installer.command, "install", "triton", env={"UNPROTECT": "all"}).returncode == 0
+    assert {"torch": "3.0", "triton": "3.9"}.items() <= image.versions().items()
+
+
+@pytest.mark.slow
+def test_files_are_readable_and_compiled_under_any_umask(installer, image):
+    installer.changes("--no-cache-dir", "leaf", umask=0o077)
+    (compiled,) = image.site.glob("leaf/__pycache__/*.pyc")
+    for path in (compiled, compiled.parent, image.site / "leaf/__init__.py", *image.site.glob("leaf-*/*")):
+        assert path.stat().st_mode & stat.S_IROTH, path
+
+
+@pytest.mark.slow
+def test_a_folder_outside_the_environment_is_not_guarded(installer, image, tmp_path):
+    installer.changes("--target", tmp_path, "triton")
+    assert (tmp_path / "triton").is_dir()
+    installer.refusal("--target", image.site, "triton")
+
+
+@pytest.mark.slow
+def test_the_users_own_constraints_still_hold(installer, image):
+    (image.root / "constraints.txt").write_text("numpy<3\n")
+    variables = dict.fromkeys(["PIP_CONSTRAINT", "UV_CONSTRAINT"], "constraints.txt")
+    assert installer.changes("-U", "numpy", env=variables) == {"numpy": "2.0"}
+
+
+def test_another_virtual_environment_is_not_guarded(uv, image, tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    uv.changes("--python", tmp_path / "bin/python", "triton")
+    uv.changes("torch", env={"VIRTUAL_ENV": str(tmp_path)})
+    assert image.run("pip", "--python", tmp_path / "bin/python", "install", "openai-harmony").returncode == 0
+    assert len(list(tmp_path.glob("lib/*/site-packages/*.dist-info"))) == 3
+
+
+def test_system_means_vllms_environment(uv, image):
+    assert uv.changes("--system", "--break-system-packages", "leaf") == {"leaf": "1.0"}
+    assert uv.changes("-qU", "xgrammar", "numpy<2", env={"UV_SYSTEM_PYTHON": "1"}) == {"xgrammar": "2.0"}
+    assert "leaf==1.0" in image.run("uv", "--no-cache", "pip", "freeze", "--system").stdout
+    uv.refusal("--system", "app", env={"VIRTUAL_ENV": ""})
+
+
+def test_uv_reads_stdin_and_pipes(uv):
+    assert uv.changes("-r", "-", input="leaf\ntriton==3.7\n") == {"leaf": "1.0"}
+    assert "asks for triton" in uv.said
+    reading, writing = os.pipe()
+    with open(reading):
+        with open(writing, "w") as pipe:
+            pipe.write("flexible\n")
+        assert uv.changes("-r", f"/dev/fd/{reading}", pass_fds=[reading]) == {"flexible": "1.0"}
+
+
+def test_uv_cannot_sync_the_protected_packages_away(uv, image):
+    (image.root / "small.txt").write_text("leaf\n")
+    assert "uv pip install -r" in uv.refusal("small.txt", verb="sync")
+    assert "remove vllm" in uv.refusal("--exact", "leaf")
+    assert uv.changes("-r", "small.txt") == {"leaf": "1.0"}
+
+
+@pytest.mark.slow
+def test_uvs_own_overrides_and_reinstall_do_not_get_past(uv, image, wheels):
+    (image.root / "overrides.txt").write_text(f"torch @ {(wheels / 'torch-3.0-py3-none-any.whl').as_uri()}\n")
+    result, changed = uv.run("--overrides", "overrides.txt", "app")
+    assert (result.returncode, changed) == (1, {})
+    image.reset({"torch==2.0": [], "triton==3.7": []}, "cuda")
+    uv.refusal("--reinstall-package", "torch", "flexible")
+
+
+@pytest.mark.slow
+def test_a_project_is_exported_and_not_synced_into_the_environment(uv, image, tmp_path):
+    project = '[project]\nname = "mine"\nversion = "1"\nrequires-python = ">=3.11"\ndependencies = ["leaf"]\n'
+    (tmp_path / "pyproject.toml").write_text(project)
+    for options, env in ((["--active"], {}), ([], {"UV_PROJECT_ENVIRONMENT": str(image.venv)})):
+        assert "uv export" in Installer(image, "uv").refusal(*options, verb="sync", cwd=tmp_path, env=env)
+    exported = image.run("uv", "export", "--python", sys.executable, cwd=tmp_path)
+    assert exported.returncode == 0, exported.stderr
+    assert uv.changes("-r", "-", input=exported.stdout, cwd=tmp_path) == {"leaf": "1.0"}
+    assert image.run("uv", "sync", "--python", sys.executable, cwd=tmp_path).returncode == 0
+    assert list(tmp_path.glob(".venv/lib/*/site-packages/leaf"))
+
+
+@pytest.mark.slow
+def test_uvs_own_failures_and_dry_runs_are_passed_on(uv):
+    result, _ = uv.run("absent")
+    assert (result.returncode, "absent was not found" in uv.said) == (1, True)
+    assert uv.run("-r")[0].returncode == 2
+    assert uv.changes("--dry-run", "--color", "never", "--output-format", "json", "leaf") == {}
+    assert uv.run("--check", "leaf")[0].returncode == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["--ignore-installed", "--use-deprecated=legacy-resolver", "--user"])
+def test_pips_other_modes_are_guarded(pip, option):
+    assert pip.changes(option, "xgrammar==2.0")["xgrammar"] == "2.0"
+    pip.refusal(option, "torch==3.0")
+
+
+@pytest.mark.slow
+def test_a_new_pip_is_guarded_and_an_unknown_one_refuses_to_run(tmp_path, index):
+    image = GuardedRoot(tmp_path / "image", index).reset(WITHOUT_TRITON)
+    pip = Installer(image, image.venv / "bin/pip3")
+    assert pip.changes("--no-compile", "-U", "pip", "-f", pip_wheel(tmp_path, "999").parent) == {"pip": "999"}
+    assert "no CPU backend" in pip.refusal("triton")
+    for path in image.site.glob("pip/_internal/resolution/resolvelib/*.py"):
+        path.write_text(path.read_text().replace("find_candidates", "another_name"))
+    assert "cannot be kept away" in pip.refusal("leaf")
+    (wheel,) = image.root.glob("wheels/pip-*.whl")
+    Installer(image, "uv", "pip").changes(shutil.copy(wheel, tmp_path))
+    assert pip.changes("leaf") == {"leaf": "1.0"}
