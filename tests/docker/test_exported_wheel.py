@@ -72,6 +72,7 @@ def test_pip_resolves_it(wheel, containers, image, tmp_path):
         source = f"""
 import glob, os, subprocess, sys
 pip = [sys.executable, glob.glob("/usr/share/python-wheels/pip-*.whl")[0] + "/pip"]
+os.environ["UNPROTECT"] = "all"
 subprocess.run(["uv", "pip", "uninstall", "vllm"], check=True)
 os.execv(pip[0], [*pip, "install", "--dry-run", "--index-url", {str(index)!r}, "vllm"])
 """
