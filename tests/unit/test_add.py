@@ -244,6 +244,14 @@ def test_before_vllm_is_installed_it_counts_as_present_and_later_pins_hold(tmp_p
     assert image.add("plugin", later=later) == {"leaf": "1.0", "plugin": "1.0"}
 
 
+def test_a_build_counts_the_pip_of_its_last_layer(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "vllm_tools.add.image.PIP_WHEELS", make_wheel(tmp_path / "debian", "pip", "25.1").parent
+    )
+    tool = make_wheel(tmp_path, "tool", "1.0", requires=["pip>=22"])
+    assert Scratch(tmp_path / "build", without=["vllm"]).add(str(tool)) == {"tool": "1.0"}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows(image, tmp_path, encoding):
     file = tmp_path / "my packages.txt"

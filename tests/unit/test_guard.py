@@ -297,8 +297,8 @@ def test_uv_cannot_sync_the_protected_packages_away(uv, image):
 @pytest.mark.slow
 def test_uvs_own_overrides_and_reinstall_do_not_get_past(uv, image, wheels):
     (image.root / "overrides.txt").write_text(f"torch @ {(wheels / 'torch-3.0-py3-none-any.whl').as_uri()}\n")
-    result, changed = uv.run("--overrides", "overrides.txt", "app")
-    assert (result.returncode, changed) == (1, {})
+    uv.refusal("--overrides", "overrides.txt", "app")
+    uv.refusal("--reinstall-package", "torch", "flexible")
     image.reset({"torch==2.0": [], "triton==3.7": []}, "cuda")
     uv.refusal("--reinstall-package", "torch", "flexible")
 

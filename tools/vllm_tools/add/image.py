@@ -17,6 +17,7 @@ from vllm_tools.protected import GENERIC_TRITON
 if TYPE_CHECKING:
     from vllm_tools.gate.dependencies import Unmet
 
+PIP_WHEELS = Path("/usr/share/python-wheels")
 _FOR_AN_EXTRA = re.compile(r";.*\bextra\b")
 
 
@@ -27,6 +28,9 @@ class Image:
         # In a build, vLLM comes in a later layer.
         vllm = f"{facts.release}+cpu" if facts.device == "cpu" else facts.release
         self.present = {"vllm": vllm} | {name: dist.version for name, dist in self.installed.items()}
+        # So does Debian's pip, and a second pip would be mixed with it.
+        if not self.is_finished and (pip := next(PIP_WHEELS.glob("pip-*.whl"), None)):
+            self.present.setdefault("pip", pip.name.split("-")[1])
         self.protection = Protection(facts, dict(self.present))
         left_out = ({"triton": GENERIC_TRITON} if facts.device == "cpu" else {}) | facts.left_out
         self.left_out = {

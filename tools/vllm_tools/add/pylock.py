@@ -12,10 +12,9 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.markers import Marker
 from packaging.tags import sys_tags
-from packaging.utils import parse_wheel_filename
+from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from vllm_tools.errors import ToolError
-from vllm_tools.facts import normalise
 
 _SELECTION = re.compile(r"""["']([^"']*)["']\s+(not\s+)?in\s+(extras|dependency_groups)\b""")
 
@@ -47,7 +46,7 @@ def _packages(lock: dict[str, Any], folder: Path) -> Iterator[Locked]:
         raise ValueError(f"it has lock-version {lock['lock-version']}, and this program reads version 1")
     for package in lock.get("packages", []):
         if _applies(package.get("marker"), lock.get("default-groups", [])):
-            name = normalise(package["name"])
+            name = canonicalize_name(package["name"], validate=True)
             yield Locked(name, package.get("version", ""), f"{name} @ {_source(package, folder)}")
 
 

@@ -165,7 +165,9 @@ class _Guarded:
             result = self.dry_run()
             said = result.stderr.decode(errors="replace")
             if result.returncode:
-                if blamed := blamed_in(said, protection.held):
+                # uv finds "no version" of the installed one when it must take the package from a file or an index.
+                unlisted = re.findall(r"no\s+version\s+of\s+([\w.-]+)==", said)
+                if blamed := {*blamed_in(said, protection.held), *protection.held.keys() & unlisted}:
                     raise protection.refusal(blamed, re.sub(r"(?m)^(error: )?", "  ", said.strip()))
                 sys.stderr.write(said)
                 return result.returncode
