@@ -11,8 +11,10 @@ import pytest
 
 from support import manual
 from support.command import succeeds
+from support.index import serve_index
 from support.launcher import STAND_IN_VLLM
 from support.manual import documented
+from support.wheels import make_wheel
 from vllm_images.paths import CONTEXT
 
 # The manual's CUDA commands need a GPU.
@@ -119,8 +121,9 @@ def test_the_apt_recipe_leaves_no_package_cache(containers, image, recipe):
 
 
 @pytest.mark.slow
-@documented(r"FROM .*\nRUN vllm-add humanize")
-def test_the_guides_package_is_added(containers, image, command):
-    derived = containers.derive(image, command.partition("\n")[2])
-    result = containers.python(derived, "import humanize, os; print(os.getuid(), humanize.ordinal(3))")
-    assert result.output == "2000 3rd\n"
+@documented(r"FROM .*\nRUN vllm-add my-plugin\n")
+def test_the_guides_package_is_added(containers, image, tmp_path, command):
+    make_wheel(tmp_path, "my-plugin", "1.0", {"my_plugin.py": ""}, ["vllm"])
+    with serve_index(tmp_path) as url:
+        derived = containers.derive(image, f"ARG PYPI_INDEX={url}\n" + command.partition("\n")[2])
+    assert containers.python(derived, "import my_plugin, os; print(os.getuid())").output == "2000\n"
