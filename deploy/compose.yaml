@@ -11,6 +11,7 @@ services:
       - --shutdown-timeout=30
     # Longer than --shutdown-timeout, so that running requests can finish.
     stop_grace_period: 35s
+    # A crash, such as a worker that is killed for memory, ends the container with a status other than 0.
     restart: on-failure:3
     ports:
       - 127.0.0.1:${PORT:-8000}:8000

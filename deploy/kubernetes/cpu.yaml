@@ -41,6 +41,12 @@ spec:
             - --kv-cache-memory-bytes=1G
             - --shutdown-timeout=30
           env:
+            # The default CPU manager limits a pod by quota and shows it all of the node's cores. vLLM would start
+            # a thread on each. Keep OMP_NUM_THREADS at the CPU limit minus one, which the API server needs.
+            - {name: VLLM_CPU_OMP_THREADS_BIND, value: nobind}
+            - {name: OMP_NUM_THREADS, value: "3"}
+            # Idle threads spin for this many milliseconds, at the quota's expense. vLLM sets 5 when it binds them.
+            - {name: KMP_BLOCKTIME, value: "5"}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: vllm-token, key: token, optional: true}
@@ -51,11 +57,13 @@ spec:
             - name: REQUESTS_CA_BUNDLE
               valueFrom:
                 configMapKeyRef: {name: vllm-ca, key: path, optional: true}
+          # `kubectl describe pod` then shows why the server ended.
+          terminationMessagePolicy: FallbackToLogsOnError
           ports:
             - name: http
               containerPort: 8000
           resources:
-            # Whole cores and equal limits: a static CPU manager then gives the pod cores of its own.
+            # With whole cores and equal limits, a static CPU manager gives the pod cores of its own.
             requests: {cpu: "4", memory: 8Gi}
             limits: {cpu: "4", memory: 8Gi}
           securityContext:

@@ -52,6 +52,8 @@ spec:
             - name: REQUESTS_CA_BUNDLE
               valueFrom:
                 configMapKeyRef: {name: vllm-ca, key: path, optional: true}
+          # `kubectl describe pod` then shows why the server ended.
+          terminationMessagePolicy: FallbackToLogsOnError
           ports:
             - name: http
               containerPort: 8000

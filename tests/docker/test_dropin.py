@@ -20,6 +20,7 @@ def run(containers, session_containers, image):
         ([], ["--model", "a/model"]),
         ([], []),
         (["vllm", "serve"], ["a/model"]),
+        (["serve"], ["a/model"]),
     ],
 )
 def test_arguments_reach_vllm_unchanged(run, before, words):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from support.launcher import received, stand_in_image
+from support.launcher import API_SERVER, POD, SITE, received, stand_in_image
 
 REFUSED = 78
 FITS = ["a/model", "--kv-cache-memory-bytes=256M"]
@@ -43,6 +43,59 @@ def test_dockers_default_shared_memory(run, device):
 
 def test_a_read_only_root_reports_both_folders_at_once(run):
     assert_refused(run(read_only=True), "--tmpfs /tmp:exec", "-v vllm-cache:/cache")
+
+
+def test_advice_in_a_pod_names_the_pods_settings(run):
+    result = run([*FITS, "-tp", "2"], read_only=True, shm_size="64m", environment=POD)
+    assert_refused(result, "emptyDir with medium: Memory", "emptyDir at /tmp", "securityContext.fsGroup")
+    assert not any(flag in result.stderr for flag in ("--shm-size", "--tmpfs", "-v "))
+
+
+@pytest.mark.parametrize(
+    ("entrypoint", "words"),
+    [
+        (["python3", "-m", API_SERVER], []),
+        (["vllm-entrypoint"], ["python3", "-m", API_SERVER]),
+        (["sh", "-c", f'true; python3 -m {API_SERVER} "$@"; exit', "sh"], []),
+        (["/opt/venv/bin/vllm", "serve"], []),
+    ],
+)
+def test_every_way_to_start_the_server_is_checked_once(run, entrypoint, words):
+    assert_refused(run([*words, *FITS], entrypoint=entrypoint, read_only=True), "--tmpfs /tmp:exec")
+    result = run([*words, *FITS], entrypoint=entrypoint, tmpfs={"/tmp": "mode=1777"})
+    assert received(result)["arguments"][-2:] == FITS
+    assert result.stderr.count("/tmp is mounted noexec") == 1
+
+
+def test_the_hook_can_be_switched_off(run):
+    off = {"environment": {"SKIP_SITECUSTOMIZE": "1"}}
+    bare = received(run(entrypoint=["python3", "-m", API_SERVER], read_only=True, **off))
+    assert "HF_HOME" not in bare["environ"]
+    assert received(run(**off))["environ"]["HF_HOME"] == "/cache/huggingface"
+
+
+def test_a_bad_stop_deadline_is_refused(run):
+    result = run(environment={"STOP_GRACE_SECONDS": "long"})
+    assert (result.code, result.stdout) == (REFUSED, "")
+    assert "STOP_GRACE_SECONDS is 'long'" in result.stderr
+
+
+def test_a_shadowed_protected_package(run):
+    script = f"""
+        mkdir -p /deps/torch /early/torchvision
+        touch /deps/torch/__init__.py /deps/mine.py /early/torchvision/__init__.py {SITE}/vllm/envs.abi3.so
+        echo 'import sys; sys.path.insert(0, "/early")' > {SITE}/early.pth
+        PYTHONPATH=/deps exec vllm serve "$@"
+    """
+    result = run(["sh", "-ec", script, "sh", *FITS], user="0")
+    assert received(result)
+    assert result.stderr.count("warning: Python will import") == 3
+    for found, own in [
+        ("/deps/torch/__init__.py", "torch/__init__.py"),
+        ("/early/torchvision/__init__.py", "torchvision/__init__.py"),
+        (f"{SITE}/vllm/envs.abi3.so", "vllm/envs.py"),
+    ]:
+        assert f"from {found}, not the image's protected copy, {SITE}/{own}" in result.stderr
 
 
 def test_a_noexec_cache(run):

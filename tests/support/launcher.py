@@ -35,11 +35,19 @@ int cuInit(unsigned flags) { return setting("STAND_IN_ERROR", 0); }
 """
 
 # Takes the place of vLLM's own command, which costs ten seconds of imports, and reports what it was given.
+# A server that just ends counts as crashed, so this one sends the launcher the stop signal that a user would.
 STAND_IN_VLLM = """#!/opt/venv/bin/python
-import json, os, sys
+import json, os, signal, sys
 print(json.dumps({"arguments": sys.argv[1:], "environ": dict(os.environ)}), flush=True)
 exec(os.environ.get("STAND_IN_CODE", ""))
+if "LAUNCHED_SERVER" in os.environ:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    os.kill(os.getppid(), signal.SIGTERM)
+    signal.sigwait([signal.SIGTERM])
 """
+SITE = "/opt/venv/lib/python3.13/site-packages"
+API_SERVER = "vllm.entrypoints.openai.api_server"
+POD = {"KUBERNETES_SERVICE_HOST": "192.0.2.1"}
 
 
 def machine(root, files=None, mounts=()):
@@ -53,7 +61,21 @@ def machine(root, files=None, mounts=()):
 
 
 def start(system, words="", environ=None, uid=2000, **image):
-    return Start(CPU_IMAGE._replace(**image), arguments.parse(words.split()), environ or {}, system, uid)
+    options = arguments.parse(words.split())
+    model = arguments.model(words.split(), options)
+    return Start(CPU_IMAGE._replace(**image), options, environ or {}, system, uid, model)
+
+
+def assert_outcome(findings, expected):
+    """`expected` is None for silence, or the level and a piece of the message."""
+    messages = [str(finding) for finding in findings]
+    if expected is None:
+        assert messages == [], messages
+    else:
+        level, _, piece = expected.partition(": ")
+        assert len(messages) == 1, messages
+        assert messages[0].startswith(f"vllm-images: {level}: "), messages
+        assert piece in messages[0], messages
 
 
 @functools.cache
@@ -61,15 +83,17 @@ def stand_in_image(session_containers, image):
     """The image with its real launcher in front of a stand-in vLLM and a stand-in driver."""
     return session_containers.derive(
         image,
-        """
+        f"""
         USER 0
         COPY driver.c /tmp/
         COPY vllm /opt/venv/bin/vllm
+        COPY --chmod=644 vllm {SITE}/{API_SERVER.replace(".", "/")}.py
+        COPY --chmod=644 empty {SITE}/vllm/__init__.py
         RUN chmod 755 /opt/venv/bin/vllm && mkdir -p /usr/local/nvidia/lib64 \\
             && gcc -shared -fPIC -o /usr/local/nvidia/lib64/libcuda.so.1 /tmp/driver.c && rm /tmp/driver.c
         USER 2000:0
         """,
-        {"driver.c": STAND_IN_DRIVER, "vllm": STAND_IN_VLLM},
+        {"driver.c": STAND_IN_DRIVER, "vllm": STAND_IN_VLLM, "empty": ""},
     )
 
 

@@ -1,11 +1,14 @@
 """The manifests fit Kubernetes' schema and its restricted standard, and agree with each other."""
 
+import os
+
 import kubernetes_validate
 import pytest
 import yaml
 
 from support import manifests
-from vllm_tools.launcher import arguments, main
+from support.launcher import POD, machine, start
+from vllm_tools.launcher import arguments, check_cpu, main
 
 FILES = sorted(path.name for path in (manifests.DEPLOY / "kubernetes").glob("*.yaml"))
 PODS = ["cpu.yaml", "gpu.yaml", "offline.yaml"]
@@ -58,6 +61,18 @@ def test_service_reaches_the_pod(name):
     template = manifests.documents(name)[0]["spec"]["template"]
     assert service["spec"]["selector"].items() <= template["metadata"]["labels"].items()
     assert service["spec"]["ports"][0]["targetPort"] == template["spec"]["containers"][0]["ports"][0]["name"]
+
+
+@pytest.mark.parametrize("name", ["cpu.yaml", "offline.yaml"])
+def test_a_cpu_pod_fits_its_quota_on_a_large_node_with_the_default_cpu_manager(tmp_path, monkeypatch, name):
+    (container,) = manifests.pod(name)["containers"]
+    cores = int(container["resources"]["limits"]["cpu"])
+    environ = {each["name"]: each["value"] for each in container["env"] if "value" in each}
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+    node = machine(tmp_path, {"/sys/fs/cgroup/cpu.max": f"{cores}00000 100000"})
+    assert list(check_cpu.cpu_quota(start(node, environ=POD | environ))) == []
+    (finding,) = check_cpu.cpu_quota(start(node, environ=POD))
+    assert f"OMP_NUM_THREADS={environ['OMP_NUM_THREADS']} " in finding.fix
 
 
 def test_compose_is_as_restricted_as_the_pod():

@@ -58,6 +58,18 @@ def test_a_home_that_holds_files_stays(tmp_path):
     assert "HOME" not in caches.variables(HOME, 2000, machine(tmp_path, {"/home/vllm/.aws/config": ""}))
 
 
+def test_an_image_built_for_root_keeps_its_home_and_uses_the_cache_folder(tmp_path):
+    added = caches.variables({"HOME": "/root"}, 0, machine(tmp_path, {"/root/.bashrc": ""}))
+    assert "HOME" not in added
+    assert all(path.startswith("/cache/") for path in added.values())
+
+
+def test_another_user_of_an_image_built_for_root_gets_a_home(tmp_path):
+    system = machine(tmp_path, mounts=["/home/vllm/.cache/huggingface"])
+    added = caches.variables({"HOME": "/root"}, 2000, system)
+    assert (added["HOME"], added["HF_HOME"]) == ("/cache/user-2000", "/home/vllm/.cache/huggingface")
+
+
 @pytest.fixture
 def compiled(tmp_path):
     """A cache folder with one whole library and one that was cut off."""
@@ -105,3 +117,14 @@ def test_shipped_answers_are_linked_beside_those_that_vllm_wrote(tmp_path):
         "a.json": "shipped",
         "b.json": "cache",
     }
+
+
+@pytest.mark.parametrize(("value", "expected"), [("1", "False"), ("0", "True")])
+def test_the_hook_can_be_switched_off(value, expected):
+    hook = Path(caches.__file__).with_name("sitecustomize.py")
+    code = "import os, runpy, sys; runpy.run_path(sys.argv[1]); print('HF_HOME' in os.environ)"
+    environ = {"SKIP_SITECUSTOMIZE": value}
+    assert (
+        subprocess.check_output([sys.executable, "-ISc", code, hook], env=environ).decode().strip()
+        == expected
+    )

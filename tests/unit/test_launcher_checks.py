@@ -1,29 +1,20 @@
 """Each start-up check, on made-up machines: silent, warning and refusing."""
 
+import errno
 import os
 import subprocess
 from types import SimpleNamespace
 
 import pytest
 
-from support.launcher import STAND_IN_DRIVER, machine, start
-from vllm_tools.launcher import check_cpu, check_gpu, check_storage
+from support.launcher import POD, STAND_IN_DRIVER, assert_outcome, machine, start
+from vllm_tools.launcher import caches, check_cpu, check_gpu, check_storage, checks
 from vllm_tools.launcher.findings import GIB, MIB
+from vllm_tools.spec.devices import DEVICES
 
 AVX512 = "avx2 avx512f avx512vl avx512bw avx512dq"
+UNBOUND = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 MEMINFO = {"/proc/meminfo": f"MemTotal: {256 << 20} kB\nMemAvailable: {250 << 20} kB\n"}
-
-
-def assert_outcome(findings, expected):
-    """`expected` is None for silence, or the level and a piece of the message."""
-    messages = [str(finding) for finding in findings]
-    if expected is None:
-        assert messages == []
-    else:
-        level, _, piece = expected.partition(": ")
-        (message,) = messages
-        assert message.startswith(f"vllm-images: {level}: ")
-        assert piece in message
 
 
 @pytest.mark.parametrize(
@@ -90,6 +81,7 @@ def test_triton_cpu(tmp_path, image, expected):
         (8 * GIB, "--gpu-memory-utilization 0.5", {}, None),
         (8 * GIB, "--kv-cache-memory-bytes 7G", {}, "warning: lower --kv-cache-memory-bytes"),
         (8 * GIB, "--kv-cache-memory-bytes 1G", {"VLLM_CPU_KVCACHE_SPACE": "40"}, "error: lower VLLM_CPU"),
+        (8 * GIB, "--kv-cache-memory-bytes 9G", POD, "error: resources.limits.memory"),
         (64 * GIB, "", {}, None),
         ("max", "", {}, None),
         (9223372036854771712, "", {}, None),
@@ -106,6 +98,13 @@ def test_memory(tmp_path, file, limit, words, environ, expected):
         ({"cpu.max": "250000 100000"}, {}, "warning: --cpuset-cpus 0,1 "),
         ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, {}, "warning: 0.5 of 8"),
         ({"cpu.max": "250000 100000"}, {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}, None),
+        ({"cpu.max": "400000 100000"}, POD, "warning: nobind and OMP_NUM_THREADS=3 in the container's env"),
+        ({"cpu.max": "400000 100000"}, UNBOUND | {"OMP_NUM_THREADS": "4"}, None),
+        (
+            {"cpu.max": "200000 100000"},
+            UNBOUND | {"OMP_NUM_THREADS": "3"} | POD,
+            "warning: resources.limits.cpu",
+        ),
         ({"cpu.max": "800000 100000"}, {}, None),
         ({"cpu.max": "max 100000"}, {}, None),
         ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, {}, None),
@@ -163,3 +162,37 @@ def test_driver(tmp_path, monkeypatch, stand_in_driver, environ, devices, expect
 @pytest.mark.parametrize(("words", "expected"), [("", "error: --gpus all"), ("-dpl 0", None)])
 def test_no_driver(tmp_path, words, expected):
     assert_outcome(check_gpu.gpu(start(machine(tmp_path), words), str(tmp_path / "none.so")), expected)
+
+
+def test_no_driver_in_a_pod(tmp_path):
+    findings = check_gpu.gpu(start(machine(tmp_path), environ=POD), str(tmp_path / "none.so"))
+    assert_outcome(findings, "error: nvidia.com/gpu: 1 to resources.limits")
+
+
+def everything(tmp_path, device, **environ):
+    """All findings on a machine that suits neither the CPU image nor the CUDA image."""
+    system = machine(tmp_path, {"/proc/cpuinfo": "flags : sse\n"})
+    environ = {"XDG_CACHE_HOME": str(tmp_path), **environ}
+    environ |= caches.variables(environ, 2000, system)
+    return "\n".join(map(str, checks.run(start(system, environ=environ, device=device))))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_device_has_checks(tmp_path, device):
+    assert "no checks for the device" not in everything(tmp_path, device)
+
+
+def test_an_unknown_device_gets_no_other_devices_checks(tmp_path):
+    report = everything(tmp_path, "rocm")
+    assert "warning: The launcher has no checks for the device 'rocm'" in report
+    assert not any(word in report for word in ("AVX2", "triton-cpu", "GPU", "/dev/shm"))
+
+
+def test_a_broken_mount_costs_only_the_checks_that_touch_it(tmp_path, monkeypatch):
+    def stale(path):
+        raise OSError(errno.ESTALE, "Stale file handle", path)
+
+    monkeypatch.setattr(os, "statvfs", stale)
+    report = everything(tmp_path, "cpu")
+    assert "warning: The check free_space could not finish" in report
+    assert "no AVX2" in report

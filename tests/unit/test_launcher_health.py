@@ -66,6 +66,7 @@ def test_tls(tmp_path):
         ("/opt/venv/bin/python /opt/venv/bin/vllm serve m --port 1", ["m", "--port", "1"]),
         ("python3 -m vllm.entrypoints.openai.api_server --port 1", ["--port", "1"]),
         ("python /opt/venv/bin/vllm bench serve --port 1", None),
+        ("python -m cProfile -m vllm.entrypoints.launchers.api_server.entry m", ["m"]),
         ("grep vllm serve", None),
     ],
 )

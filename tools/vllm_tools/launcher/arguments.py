@@ -13,6 +13,8 @@ _ALIASES = {
     "device-memory-utilization": "gpu-memory-utilization",
     "kv-cache-memory": "kv-cache-memory-bytes",
 }
+# The options that say where and how a server listens. None of them is a secret.
+LISTENING = ("grpc", "headless", "host", "port", "ssl-cert-reqs", "ssl-certfile", "uds")
 
 
 class Options(dict[str, str]):
@@ -41,6 +43,16 @@ def parse(arguments: Sequence[str], cwd: str = ".") -> Options:
     # vLLM reads the file for `--config FILE` only; it accepts `--config=FILE` and ignores it.
     config = _config(os.path.join(cwd, given["config"])) if "--config" in arguments else {}
     return Options(config | given)
+
+
+def model(arguments: Sequence[str], options: Options) -> str:
+    """The model's name or path. A positional argument wins over --model and the --config file."""
+    if arguments and not arguments[0].startswith("-"):
+        return arguments[0]
+    if "model" in options or len(arguments) < 2 or arguments[-1].startswith("-"):
+        return options.get("model", "")
+    # The last word is the model, unless it may be the value of the option before it.
+    return arguments[-1] if "=" in arguments[-2] or not arguments[-2].startswith("-") else ""
 
 
 def _name(flag: str) -> str:

@@ -29,7 +29,12 @@ PRIVATE_FOLDERS = {
     "VLLM_CACHE_ROOT": "vllm",
     "XDG_CACHE_HOME": "xdg",
 }
+# Every variable that names a cache folder, whoever sets it.
+MODEL_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "MODELSCOPE_CACHE")
+VARIABLES = (*PRIVATE_FOLDERS, *MODEL_VARIABLES, "HF_MODULES_CACHE", "HF_XET_CACHE", "VLLM_ASSETS_CACHE")
 
+# What Debian puts in /root.
+_SKELETON = {".bashrc", ".profile"}
 # The /proc/cpuinfo fields that decide what -march=native produces, on x86 and on Arm.
 _CPU_IDENTITY = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part", "CPU variant")
 
@@ -53,6 +58,8 @@ def variables(environ: Mapping[str, str], uid: int, system: System) -> dict[str,
     home = environ.get("HOME") or "/"
     if uid == 0 and home == IMAGE_HOME and any(within(mount, ROOT_HOME) for mount in mounts):
         home = ROOT_HOME
+    elif uid and home == ROOT_HOME and not os.access(system.root + home, os.X_OK):
+        home = IMAGE_HOME  # The image was built for root, and runs as another user.
     homes = [home, IMAGE_HOME] if uid else [home, ROOT_HOME, IMAGE_HOME]
 
     def supplied(name: str) -> str | None:
@@ -84,7 +91,9 @@ def variables(environ: Mapping[str, str], uid: int, system: System) -> dict[str,
     added = {name: value for name, value in wanted.items() if not environ.get(name)}
 
     # An unused home moves too, for the libraries that have no variable. One with files (.aws) must stay.
-    if home == "/" or (home == IMAGE_HOME and home not in mounts and _empty(system.root + home)):
+    # Dockerfiles that assume root expect /root, so that moves only when it is read-only.
+    movable = home == IMAGE_HOME or (home == ROOT_HOME and not writable(system.root + home))
+    if home == "/" or (movable and home not in mounts and _empty(system.root + home)):
         home = user
     if home != environ.get("HOME"):
         added["HOME"] = home
@@ -92,7 +101,7 @@ def variables(environ: Mapping[str, str], uid: int, system: System) -> dict[str,
 
 
 def _empty(folder: str) -> bool:
-    return not (os.access(folder, os.R_OK) and os.listdir(folder))
+    return not (os.access(folder, os.R_OK) and set(os.listdir(folder)) - _SKELETON)
 
 
 def share(folder: str) -> None:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import sysconfig
 from collections.abc import Iterator
 
 from vllm_tools.kernels import native_isa
@@ -48,7 +47,7 @@ def arm_bfloat16(start: Start) -> Iterator[Finding]:
 
 
 def triton_cpu(start: Start) -> Iterator[Finding]:
-    added_later = os.path.isdir(f"{sysconfig.get_path('platlib')}/triton/backends/cpu")
+    added_later = os.path.isdir(f"{start.site}/triton/backends/cpu")
     if start.image.arch != "x86_64" or start.image.triton_cpu or added_later:
         return
     required = start.image.triton_cpu_required
@@ -76,10 +75,11 @@ def memory(start: Start) -> Iterator[Finding]:
     if explicit:
         if explicit + _OTHER_PROCESSES > available:
             setting = "VLLM_CPU_KVCACHE_SPACE" if variable.isdigit() else "--kv-cache-memory-bytes"
+            limit = start.advice("--memory", "resources.limits.memory")
             yield Finding(
                 f"A KV cache of {explicit / GIB:.1f} GiB does not fit beside vLLM in the "
                 f"{available / GIB:.1f} GiB of memory that this container can use.",
-                f"lower {setting}, or raise the memory limit (--memory).",
+                f"lower {setting}, or raise the memory limit ({limit}).",
                 fatal=explicit >= total,
             )
     elif share * total + _OTHER_PROCESSES > available:
@@ -93,16 +93,28 @@ def memory(start: Start) -> Iterator[Finding]:
 
 def cpu_quota(start: Start) -> Iterator[Finding]:
     quota, cores = start.system.cpu_quota(), start.system.cores()
-    bound_by_user = start.environ.get("VLLM_CPU_OMP_THREADS_BIND", "auto") != "auto"
-    if quota is None or quota >= len(cores) or bound_by_user:
+    if quota is None or quota >= len(cores):
         return
     count = max(1, math.floor(quota))
-    yield Finding(
-        f"The CPU quota is {quota:g} of {len(cores)} visible cores. vLLM starts its threads by the visible "
-        "cores, so they will be throttled.",
-        f"use --cpuset-cpus {','.join(map(str, cores[:count]))} in place of --cpus, or set "
-        f"VLLM_CPU_OMP_THREADS_BIND=nobind and OMP_NUM_THREADS={count}.",
-    )
+    # Like vLLM's own binding, this leaves one core to the API server and the scheduler.
+    fitting = f"OMP_NUM_THREADS={max(1, count - 1)}"
+    binding = start.environ.get("VLLM_CPU_OMP_THREADS_BIND", "auto")
+    threads = start.environ.get("OMP_NUM_THREADS", "")
+    if binding == "auto":
+        unbound = f"set VLLM_CPU_OMP_THREADS_BIND=nobind and {fitting}"
+        yield Finding(
+            f"The CPU quota is {quota:g} of {len(cores)} visible cores. vLLM starts its threads by the visible "
+            "cores, so they will be throttled.",
+            start.advice(
+                f"use --cpuset-cpus {','.join(map(str, cores[:count]))} in place of --cpus, or {unbound}.",
+                f"{unbound} in the container's env, or use a node with cpuManagerPolicy: static.",
+            ),
+        )
+    elif binding == "nobind" and threads.isdecimal() and int(threads) > math.ceil(quota):
+        yield Finding(
+            f"The CPU quota is {quota:g} cores, so the {threads} threads of OMP_NUM_THREADS will be throttled.",
+            f"set {fitting}, or raise {start.advice('--cpus', 'resources.limits.cpu')}.",
+        )
 
 
 def warm_start(start: Start) -> Iterator[Finding]:

@@ -9,20 +9,20 @@ from vllm_tools.launcher.findings import Finding, Start
 # The CUDA major version of the image's wheels, and the first driver branch that runs it.
 CUDA_MAJOR, DRIVER_BRANCH = 13, "R580"
 
-_PASS_A_GPU = (
-    "add --gpus all, which needs the NVIDIA Container Toolkit on the host (Kubernetes: a limit of "
-    "nvidia.com/gpu: 1). With no GPU, use the CPU image."
-)
-
 
 def gpu(start: Start, library: str = "libcuda.so.1") -> Iterator[Finding]:
     if start.options.number("data-parallel-size-local", 1) == 0:
         return  # Only the API server runs here.
+    pass_a_gpu = start.advice(
+        "add --gpus all, which needs the NVIDIA Container Toolkit on the host.",
+        "add nvidia.com/gpu: 1 to resources.limits, and runtimeClassName: nvidia if the cluster needs it.",
+    )
+    pass_a_gpu += " With no GPU, use the CPU image."
     try:
         driver = ctypes.CDLL(library)
     except OSError:
         cause = "No GPU is visible: the NVIDIA driver (libcuda.so.1) is not in this container."
-        yield Finding(cause, _PASS_A_GPU, fatal=True)
+        yield Finding(cause, pass_a_gpu, fatal=True)
         return
 
     version = ctypes.c_int()
@@ -42,4 +42,4 @@ def gpu(start: Start, library: str = "libcuda.so.1") -> Iterator[Finding]:
         return
     if error := driver.cuInit(0):
         cause = f"No GPU is visible: the NVIDIA driver is here but finds no device (CUDA error {error})."
-        yield Finding(cause, _PASS_A_GPU, fatal=True)
+        yield Finding(cause, pass_a_gpu, fatal=True)

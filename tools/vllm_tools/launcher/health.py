@@ -1,12 +1,13 @@
 """The `vllm-health` command: finds the running server and asks it, wherever and however it listens."""
 
 import http.client
+import json
 import os
 import socket
 import ssl
 from pathlib import Path
 
-from vllm_tools.launcher import arguments
+from vllm_tools.launcher import arguments, commands
 from vllm_tools.launcher.arguments import Options
 
 _TIMEOUT = 4
@@ -17,28 +18,36 @@ def server_arguments(command: list[str]) -> list[str] | None:
     """The server's own arguments, if this is the command line of a Python process that serves."""
     if not os.path.basename(command[0]).startswith("python"):
         return None
+    # Any word may be the program, so that a server under a profiler or a debugger is found too.
     for index, word in enumerate(command[1:], start=1):
-        is_cli = os.path.basename(word) in ("vllm", "vllm.entrypoints.cli.main")
-        if is_cli and command[index + 1 : index + 2] == ["serve"]:
-            return command[index + 2 :]
-        if word.startswith("vllm.entrypoints.") and word.endswith("api_server"):
-            return command[index + 1 :]
+        if (words := commands.server_arguments(word, command[index + 1 :])) is not None:
+            return words
     return None
 
 
 def find_server(proc: Path = Path("/proc")) -> Options | None:
     """The options of the first server among this container's processes."""
     ours = os.readlink(proc / "self/ns/mnt")  # With --pid=host, /proc shows other containers too.
+    unrecorded = None
     for pid in sorted(int(name) for name in os.listdir(proc) if name.isdigit()):
         process = proc / str(pid)
         try:
-            command = os.fsdecode((process / "cmdline").read_bytes()).removesuffix("\0").split("\0")
-            words = server_arguments(command)
-            if words is not None and os.readlink(process / "ns/mnt") == ours:
-                return arguments.parse(words, cwd=str(process / "cwd"))
+            words = server_arguments(_strings(process / "cmdline"))
+            if words is None or os.readlink(process / "ns/mnt") != ours:
+                continue
+            # The launcher's record comes first: a --config file may have changed since the server read it.
+            for variable in _strings(process / "environ"):
+                name, _, value = variable.partition("=")
+                if name == commands.LAUNCHED:
+                    return Options(json.loads(value))
+            unrecorded = unrecorded or (words, str(process / "cwd"))
         except OSError:
             continue  # It has ended, or is not ours to read.
-    return None
+    return arguments.parse(*unrecorded) if unrecorded else None
+
+
+def _strings(file: Path) -> list[str]:
+    return os.fsdecode(file.read_bytes()).removesuffix("\0").split("\0")
 
 
 def probe(options: Options) -> tuple[bool, str]:

@@ -1,6 +1,8 @@
 """The `vllm` and `vllm-entrypoint` commands of an image."""
 
+import json
 import os
+import re
 import shutil
 import sys
 from contextlib import suppress
@@ -8,16 +10,18 @@ from typing import NoReturn
 
 from vllm_tools import facts
 from vllm_tools.errors import ToolError
-from vllm_tools.launcher import arguments, caches, check_storage, checks, init, recovery
+from vllm_tools.launcher import arguments, caches, check_storage, checks, commands, crash, init, recovery
 from vllm_tools.launcher.findings import Finding, Start
-from vllm_tools.launcher.system import System
+from vllm_tools.launcher.system import VENV, System, switched_on
 
-VLLM = "/opt/venv/bin/vllm"
+VLLM = f"{VENV}/bin/vllm"
 MODEL_INFOS = "/opt/vllm-images/modelinfos"
 SKIP_VARIABLE = "SKIP_STARTUP_CHECKS"
 REFUSED = os.EX_CONFIG
-# What vLLM gets on top of its --shutdown-timeout, so that a plain stop is over within 5 s.
+# What vLLM gets by default on top of its --shutdown-timeout, so that a plain stop is over within 5 s.
 STOP_SECONDS = 3.5
+# Ray installs a program named `serve`, which has these commands.
+_RAY_SERVE = ("build", "config", "deploy", "run", "shutdown", "start", "status")
 
 
 def entrypoint(words: list[str]) -> NoReturn:
@@ -25,12 +29,18 @@ def entrypoint(words: list[str]) -> NoReturn:
     if command[0] == "vllm":
         vllm(command[1:])
     _prepare()
-    _run(command, grace=None)
+    # Another virtual environment may hold another vLLM, which the checks know nothing about.
+    is_ours = os.path.dirname(shutil.which(command[0]) or "") == f"{VENV}/bin"
+    if is_ours and (served := commands.python_server(command)) is not None:
+        _serve(command, served)
+    _run(command)
 
 
 def command_for(words: list[str]) -> list[str]:
     """A program runs as it is. Anything else is the arguments of `vllm serve`, as in the official image."""
     first = words[0] if words else ""
+    if first == "serve" and not (words[1:] and words[1] in _RAY_SERVE and shutil.which(first)):
+        return ["vllm", *words]
     is_model = os.path.isdir(first) or first.endswith(".gguf")
     if first == "vllm" or (not is_model and shutil.which(first)):
         return words
@@ -39,17 +49,50 @@ def command_for(words: list[str]) -> list[str]:
 
 def vllm(words: list[str]) -> NoReturn:
     _prepare()
-    grace = None
     if words[:1] == ["serve"]:
-        options = arguments.parse(words[1:])
-        grace = options.number("shutdown-timeout", 0) + STOP_SECONDS
-        if "help" not in options:
-            if start := _start(options):
-                _report(checks.run(start))
-            _ready_cache()
-    elif words[:1] in (["bench"], ["run-batch"]) and (start := _start(arguments.Options())):
+        _serve([VLLM, *words], words[1:])
+    if words[:1] in (["bench"], ["run-batch"]) and (start := _start(arguments.Options())):
         _report([finding._replace(fatal=False) for finding in check_storage.model_cache(start)])
-    _run([VLLM, *words], grace)
+    _run([VLLM, *words])
+
+
+def _serve(command: list[str], words: list[str]) -> NoReturn:
+    """Check the container, then run `command`, a server that was given `words`, and watch how it ends."""
+    options = arguments.parse(words)
+    listening = {name: options[name] for name in arguments.LISTENING if name in options}
+    os.environ[commands.LAUNCHED] = json.dumps(listening)
+    if "help" in options:
+        _run(command)
+    grace = options.number("shutdown-timeout", 0) + _stop_seconds()
+    if start := _start(options):
+        python = ["python", *command] if command[0] == VLLM else command
+        path = commands.import_path(
+            python, os.environ.get("PYTHONPATH", ""), bool(os.environ.get("PYTHONSAFEPATH"))
+        )
+        start = start._replace(model=arguments.model(words, options), import_path=tuple(path))
+        _report(checks.run(start))
+    _ready_cache()
+    system = System()
+    earlier_kills = system.memory_kills()
+
+    def crashed(status: int) -> int:
+        status, finding = crash.explain(status, system.memory_kills() - earlier_kills, system, os.environ)
+        # A download or a compilation may have filled a volume since the start.
+        print(*(check_storage.free_space(start) if start else ()), finding, sep="\n", file=sys.stderr)
+        return status
+
+    # The deadline kills only the API server, so it applies where the container's end takes the workers along.
+    ends_container = 1 in (os.getpid(), os.getppid())
+    sys.exit(init.supervise(command, grace if ends_container else None, crashed))
+
+
+def _stop_seconds() -> float:
+    value = os.environ.get(init.STOP_VARIABLE, "").strip() or str(STOP_SECONDS)
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?s?", value):
+        cause = f"{init.STOP_VARIABLE} is {value!r}, which is not a number of seconds."
+        print(Finding(cause, "set it to a number such as 30, or unset it.", fatal=True), file=sys.stderr)
+        sys.exit(REFUSED)
+    return float(value.removesuffix("s"))
 
 
 def _prepare() -> None:
@@ -65,12 +108,12 @@ def _prepare() -> None:
 
 def _start(options: arguments.Options) -> Start | None:
     """None when the checks are switched off or have nothing to go by."""
-    if os.environ.get(SKIP_VARIABLE, "").lower() not in ("", "0", "false", "no"):
+    if switched_on(os.environ.get(SKIP_VARIABLE, "")):
         return None
     try:
         image = facts.read_facts()
     except ToolError as error:
-        _say(f"warning: skipping the start-up checks: {error}")
+        _say(f"warning: skipping the start-up checks: {error.cause}")
         return None
     return image and Start(image, options, os.environ, System(), os.getuid())
 
@@ -85,7 +128,7 @@ def _report(findings: list[Finding]) -> None:
 
 def _ready_cache() -> None:
     root = os.environ["VLLM_CACHE_ROOT"]
-    # An unwritable cache has been reported, or the user chose not to know. The CUDA image ships no answers.
+    # The checks report an unwritable cache, and the CUDA image has no prebuilt model-info cache to link.
     with suppress(OSError):
         for path in recovery.claim(
             root, [f"{root}/torch_compile_cache", os.environ["TORCHINDUCTOR_CACHE_DIR"]]
@@ -95,7 +138,7 @@ def _ready_cache() -> None:
 
 
 def link_missing(shipped: str, cache: str) -> None:
-    """Links, so that they follow the image. vLLM checks each answer's hash, and replaces a link that is stale."""
+    """Use links, so that they follow the image. vLLM checks each file's hash and replaces a stale link."""
     names = os.listdir(shipped)
     os.makedirs(cache, exist_ok=True)
     for name in set(names).difference(os.listdir(cache)):
@@ -103,10 +146,9 @@ def link_missing(shipped: str, cache: str) -> None:
             os.symlink(f"{shipped}/{name}", f"{cache}/{name}")
 
 
-def _run(command: list[str], grace: float | None) -> NoReturn:
-    # Under another init (docker run --init) a server still needs the deadline.
-    if os.getpid() == 1 or (grace is not None and os.getppid() == 1):
-        sys.exit(init.supervise(command, grace))
+def _run(command: list[str]) -> NoReturn:
+    if os.getpid() == 1:
+        sys.exit(init.supervise(command, grace=None))
     init.execute(command)
 
 

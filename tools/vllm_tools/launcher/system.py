@@ -2,6 +2,8 @@
 
 import os
 
+VENV = "/opt/venv"
+
 
 class System:
     """Reads /proc and /sys below `root`."""
@@ -28,12 +30,33 @@ class System:
     def cores(self) -> list[int]:
         return sorted(os.sched_getaffinity(0))
 
+    def cgroup(self, controller: str, v2: str, v1: str) -> str:
+        """The text of this container's cgroup file, which has one name in cgroup v2 and another in v1."""
+        lines = (line.split(":", 2) for line in self.read("/proc/self/cgroup").splitlines())
+        paths = {name: path for _, names, path in lines for name in names.split(",")}
+        # Usually only our own cgroup is mounted. A privileged pod, or --cgroupns=host, sees the whole tree.
+        for file in (
+            f"{paths.get('', '')}/{v2}",
+            f"/{v2}",
+            f"/{controller}{paths.get(controller, '')}/{v1}",
+            f"/{controller}/{v1}",
+        ):
+            if text := self.read(f"/sys/fs/cgroup{file}"):
+                return text.strip()
+        return ""
+
     def cpu_quota(self) -> float | None:
         """The cgroup's CPU limit in cores."""
-        words = self.read("/sys/fs/cgroup/cpu.max").split() or [
-            self.read(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us").strip() for name in ("quota", "period")
-        ]
-        return int(words[0]) / int(words[1]) if words[0].isdigit() else None
+        # cgroup v2 has both numbers in one file.
+        quota = self.cgroup("cpu", "cpu.max", "cpu.cfs_quota_us").partition(" ")[0]
+        period = self.cgroup("cpu", "cpu.max", "cpu.cfs_period_us").rpartition(" ")[2]
+        return int(quota) / int(period) if quota.isdigit() else None
+
+    def memory_limit(self) -> int | None:
+        """The cgroup's limit in bytes."""
+        limit = self.cgroup("memory", "memory.max", "memory.limit_in_bytes")
+        # cgroup v1 writes "no limit" as a number just under 2**63.
+        return int(limit) if limit.isdigit() and int(limit) < 1 << 62 else None
 
     def memory(self) -> tuple[int, int]:
         """Total and available bytes: the host's, cut down to the cgroup's limit. Zero when unknown."""
@@ -41,16 +64,22 @@ class System:
         total, available = (
             int(fields.get(key, "0").split()[0]) << 10 for key in ("MemTotal", "MemAvailable")
         )
-        limit = self.read("/sys/fs/cgroup/memory.max") or self.read(
-            "/sys/fs/cgroup/memory/memory.limit_in_bytes"
-        )
-        if limit.strip().isdigit():
-            return min(total, int(limit)), min(available, int(limit))
-        return total, available
+        limit = self.memory_limit() or total
+        return min(total, limit), min(available, limit)
+
+    def memory_kills(self) -> int:
+        """How many of the cgroup's processes the kernel has killed for lack of memory."""
+        lines = self.cgroup("memory", "memory.events", "memory.oom_control").splitlines()
+        return sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
 
     def mount_points(self) -> set[str]:
         lines = self.read("/proc/self/mountinfo").split("\n")
-        return {line.split(" ")[4] for line in lines if line} - {"/"}
+        return {line.split(" ")[4].replace("\\040", " ") for line in lines if line} - {"/"}
+
+
+def switched_on(value: str) -> bool:
+    """Whether one of the launcher's own switches has a value that turns it on."""
+    return value.lower() not in ("", "0", "false", "no", "off")
 
 
 def _fields(text: str) -> dict[str, str]:

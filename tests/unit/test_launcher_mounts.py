@@ -1,0 +1,136 @@
+"""Mounts that nothing reads, full volumes and speech models. File permissions are in docker/test_mounts.py."""
+
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from support.launcher import POD, SITE, assert_outcome, machine, start
+from vllm_tools.launcher import caches, check_model, check_mounts, check_storage
+from vllm_tools.launcher.findings import MIB
+
+OFFICIAL = "/usr/local/lib/python3.12/dist-packages"
+OFFICIAL_CPU = "/opt/venv/lib/python3.12/site-packages"
+
+
+def configured(system, words="", environ=None, uid=2000):
+    environ = {"HOME": "/home/vllm", **(environ or {})}
+    environ |= caches.variables(environ, uid, system)
+    return start(system, words, environ, uid)._replace(site=system.root + SITE)
+
+
+@pytest.mark.parametrize(
+    ("mount", "uid", "environ", "expected"),
+    [
+        ("/root/.cache/vllm", 2000, {}, "warning: at /cache instead, or add --user 0"),
+        ("/root/.cache/vllm", 2000, POD, "warning: mountPath), or set securityContext.runAsUser: 0"),
+        ("/root/.cache/vllm/torch_compile_cache", 0, {}, "warning: at /cache instead."),
+        ("/root/.triton/cache", 0, {}, "warning: /root/.triton/cache is not used"),
+        ("/root/.triton", 0, {"TRITON_CACHE_DIR": "/root/.triton/cache"}, None),
+        ("/home/vllm/.cache/flashinfer", 2000, {}, "warning: at /cache instead."),
+        ("/tmp/torchinductor_root", 0, {}, "warning: at /cache instead."),
+        ("/root/.aws", 2000, {}, "warning: mount it at /home/vllm/.aws instead"),
+        ("/root/my\\040files", 2000, {}, "warning: /root/my files is not used"),
+        ("/root/.aws", 0, {}, None),
+        ("/root/.cache/huggingface", 0, {}, None),
+        ("/root/.cache", 2000, {}, None),  # The check of the model cache refuses this one.
+        ("/root/.cache", 2000, {"HF_HOME": "/models"}, "warning: cannot enter /root"),
+        ("/cache", 2000, {}, None),
+        ("/data", 2000, {}, None),
+    ],
+)
+def test_unused_mounts(tmp_path, mount, uid, environ, expected):
+    attempt = configured(machine(tmp_path, mounts=[mount]), environ=environ, uid=uid)
+    assert_outcome(check_mounts.unused_mounts(attempt), expected)
+
+
+@pytest.mark.parametrize(
+    ("file", "mount", "expected"),
+    [
+        (
+            f"{OFFICIAL}/vllm/logger.py",
+            f"{OFFICIAL}/vllm/logger.py",
+            f"warning: {SITE}/vllm/logger.py instead",
+        ),
+        (f"{OFFICIAL_CPU}/vllm/a/b.py", f"{OFFICIAL_CPU}/vllm/a", f"warning: {SITE}/vllm/a instead"),
+        (f"{OFFICIAL}/plugin/a.py", f"{OFFICIAL}/plugin", f"warning: {SITE}/plugin instead"),
+        (f"{OFFICIAL}/vllm/logger.py", "/data", f"warning: {OFFICIAL}/vllm is not used"),
+        (f"{OFFICIAL}/vllm/logger.py", OFFICIAL, f"warning: {OFFICIAL}/vllm is not used"),
+        ("/usr/local/lib/python3.13/dist-packages/awscli/a.py", "/data", None),
+        (f"{SITE}/vllm/logger.py", f"{SITE}/vllm/logger.py", None),
+    ],
+)
+def test_modules_at_the_official_images_path(tmp_path, file, mount, expected):
+    attempt = configured(machine(tmp_path, {file: "", f"{SITE}/vllm/__init__.py": ""}, [mount]))
+    assert_outcome(check_mounts.misplaced_modules(attempt), expected)
+    on_pythonpath = attempt._replace(import_path=(f"{tmp_path}{OFFICIAL}", f"{tmp_path}{OFFICIAL_CPU}"))
+    assert_outcome(check_mounts.misplaced_modules(on_pythonpath), None)
+
+
+@pytest.mark.parametrize(
+    ("usage", "mounted", "environ", "expected"),
+    [
+        ({}, True, {}, None),
+        ({"f_bavail": 3}, True, {}, "warning: is full: it has 3 MiB left"),
+        ({"f_bavail": 0}, True, POD, "warning: resources.requests.storage"),
+        ({"f_bavail": 0}, False, {}, "warning: docker system df"),
+        ({"f_bavail": 0}, False, POD, "warning: ephemeral storage"),
+        ({"f_favail": 0}, True, {}, "warning: no inodes"),
+        ({"f_blocks": 0, "f_bavail": 0, "f_files": 0, "f_favail": 0}, True, {}, None),
+    ],
+)
+def test_free_space(tmp_path, monkeypatch, usage, mounted, environ, expected):
+    roomy = {"f_frsize": MIB, "f_blocks": 999, "f_bavail": 999, "f_files": 9, "f_favail": 9}
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(**roomy | usage))
+    system = machine(tmp_path, mounts=[str(tmp_path)] if mounted else [])
+    folders = {"XDG_CACHE_HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
+    assert_outcome(check_storage.free_space(configured(system, environ=folders | environ)), expected)
+
+
+WHISPER = json.dumps({"architectures": ["WhisperForConditionalGeneration"]})
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (WHISPER, "warning: --extra audio"),
+        (
+            '{"architectures": ["New"], "thinker_config": {"audio_config": {"layers": 2}}}',
+            "warning: vllm[audio]",
+        ),
+        ('{"architectures": ["Gemma4ForConditionalGeneration"], "audio_config": null}', None),
+        ('{"architectures": ["LlamaForCausalLM"]}', None),
+        ("[]", None),
+        ("{", None),
+    ],
+)
+def test_a_speech_model_in_a_folder(tmp_path, config, expected):
+    attempt = configured(machine(tmp_path, {"/model/config.json": config}), f"{tmp_path}/model")
+    assert_outcome(check_model.audio_extra(attempt), expected)
+
+
+@pytest.mark.parametrize(
+    ("words", "installed", "expected"),
+    [
+        ("a/speech", "other.py", "warning: a/speech takes audio"),
+        ("--model a/speech --revision 12ab", "other.py", "warning: a/speech takes audio"),
+        ("a/speech --revision v2", "other.py", None),
+        ("a/speech --language-model-only", "other.py", None),
+        ("a/speech", "soundfile.py", None),
+        ("a/not-downloaded", "other.py", None),
+    ],
+)
+def test_a_speech_model_in_the_cache(tmp_path, words, installed, expected):
+    repository = "/hub/models--a--speech"
+    files = {f"{repository}/refs/main": "12ab", f"{repository}/snapshots/12ab/config.json": WHISPER}
+    system = machine(tmp_path, files | {f"{SITE}/{installed}": ""})
+    assert_outcome(check_model.audio_extra(configured(system, words, {"HF_HOME": str(tmp_path)})), expected)
+
+
+@pytest.mark.parametrize(("words", "level"), [("", "error"), ("--load-format dummy", "warning")])
+def test_a_snapshot_that_was_mounted_without_its_blobs(tmp_path, words, level):
+    system = machine(tmp_path, {"/model/config.json": "{}"})
+    (tmp_path / "model/model.safetensors").symlink_to("../blobs/12ab")
+    findings = check_model.readable_weights(configured(system, f"{tmp_path}/model {words}"))
+    assert_outcome(findings, f"{level}: {tmp_path}/blobs/12ab, which is not in this container")
