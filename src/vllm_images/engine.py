@@ -18,6 +18,10 @@ from vllm_images.private_engine import FOREIGN_VARIABLES, LABEL, PrivateEngine
 from vllm_tools.advice import classify, network_error
 from vllm_tools.plan.choices import MACHINES
 
+_PODMAN_FIX = (
+    "Build with `podman build`, as docs/podman.md shows. `doctor` and `serve --image` work with Podman."
+)
+
 ARCH_NAMES = {machine: name for name, machine in MACHINES.items()}
 
 
@@ -156,10 +160,13 @@ def connect(*, buildx: bool = True, create: bool = True) -> Engine:
             "Start the engine that holds the image, or set DOCKER_HOST to it. `vllm-images build` makes an image.",
         )
     if not debian.usable():
+        docker = (
+            "Install and start Docker Engine or Docker Desktop, 26 or newer, with the buildx plugin: "
+            "https://docs.docker.com/get-docker/"
+        )
         raise UserError(
             "No Docker engine answers, and a private one can be run only by root on Debian 12 or 13.",
-            "Install and start Docker Engine or Docker Desktop, 26 or newer, with the buildx plugin: "
-            "https://docs.docker.com/get-docker/",
+            f"{_PODMAN_FIX} Or: {docker}" if shutil.which("podman") else docker,
         )
     if private.start():
         ui.say(
@@ -233,13 +240,11 @@ def _users_engine() -> Engine | None:
 
 
 def _require_buildx(engine: Engine) -> None:
-    if "Podman" in engine.info:
-        raise UserError(
-            f"{engine.docker} is Podman, and building with this command needs Docker's buildx.",
-            "Build with `podman build`, as docs/podman.md shows. `doctor` and `serve --image` work with Podman.",
-        )
     plugins = engine.info.get("ClientInfo", {}).get("Plugins") or []
     if not any(plugin.get("Name") == "buildx" and not plugin.get("Err") for plugin in plugins):
+        # Behind Docker's own client, Podman gives its name only in the version.
+        if "Podman" in engine.info or "Podman Engine" in engine.run("version").stdout:
+            raise UserError("The engine is Podman, and building with this command needs buildx.", _PODMAN_FIX)
         raise UserError(
             f"Docker {engine.info.get('ServerVersion', '')} answers, but {engine.docker} has no buildx plugin.",
             "Install docker-buildx (Debian 13, Ubuntu) or docker-buildx-plugin (Docker's own packages). "

@@ -124,6 +124,16 @@ def test_podman_runs_images_but_does_not_build(tmp_path, starts, name):
     assert starts == []
 
 
+@pytest.mark.parametrize("name", ["docker", "podman"])
+def test_a_build_points_to_podman_behind_dockers_client_or_alone(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(debian, "usable", lambda: False)
+    scripted_docker(
+        tmp_path, {"version": "Server:\n Podman Engine:\n", "info": {"ClientInfo": {}}}, name=name
+    )
+    with pytest.raises(UserError, match="podman build"):
+        engine.connect()
+
+
 @pytest.mark.parametrize("command", [["doctor", "x"], ["report", "x"], ["serve", "--image", "x"]])
 def test_a_command_that_needs_an_image_restarts_the_private_engine_but_creates_none(starts, command):
     error = CliRunner().invoke(cli.app, command).exception
