@@ -1,6 +1,7 @@
 """No mount is ignored in silence, and the fix that each message names works. vLLM is a stand-in."""
 
 import re
+import subprocess
 
 import pytest
 from docker.types import Mount
@@ -104,7 +105,9 @@ def test_weights_that_the_user_cannot_read(run, model, tmp_path, source, private
     refused = run(**options, user="54321:54321")
     assert refused.code == 78
     (owner,) = re.findall(r"54321 cannot read the model.*mode 700.\n.*chmod.*--user (\d+)", findings(refused))
-    fixed = run(**options, user=owner)
+    if private == ".":
+        subprocess.run(["chmod", "-R", "a+rX", model], check=True)
+    fixed = run(**options, user="54321:54321" if private == "." else owner)
     assert (fixed.code, findings(fixed)) == (0, "")
 
 

@@ -102,6 +102,11 @@ def test_a_noexec_cache(run):
     assert_refused(run(tmpfs={"/cache": "mode=1777"}), "is mounted noexec", "--tmpfs /cache:exec")
 
 
+def test_a_variable_that_names_a_noexec_folder(run):
+    result = run(tmpfs={"/jit": "mode=1777"}, environment={"TRITON_CACHE_DIR": "/jit"})
+    assert_refused(result, "TRITON_CACHE_DIR is /jit, which is mounted noexec")
+
+
 def test_a_noexec_temporary_folder_only_warns(run):
     result = run(tmpfs={"/tmp": "mode=1777"})
     assert received(result)

@@ -88,6 +88,31 @@ def test_free_space(tmp_path, monkeypatch, usage, mounted, environ, expected):
     assert_outcome(check_storage.free_space(configured(system, environ=folders | environ)), expected)
 
 
+@pytest.mark.parametrize(
+    ("words", "environ", "expected"),
+    [
+        ("", {}, None),
+        ("", {"VLLM_CACHE_ROOT": "/dev/null/a"}, "error: unset VLLM_CACHE_ROOT"),
+        ("", {"VLLM_ASSETS_CACHE": "/dev/null/a"}, "warning: mount a writable volume at /dev/null/a"),
+        ("", {"TMPDIR": "/dev/null/a"}, "error: unset TMPDIR"),
+        ("", {"HUGGINGFACE_HUB_CACHE": "/dev/null/a"}, "warning: (HUGGINGFACE_HUB_CACHE)"),
+        ("", {"HF_HUB_CACHE": "/dev/null/a", "HF_HUB_OFFLINE": "1"}, None),
+        ("", {"MODELSCOPE_CACHE": "/dev/null/a"}, None),
+        (
+            "",
+            {"MODELSCOPE_CACHE": "/dev/null/a", "VLLM_USE_MODELSCOPE": "True"},
+            "warning: (MODELSCOPE_CACHE)",
+        ),
+        ("--download-dir /dev/null/a", {}, "warning: (--download-dir)"),
+    ],
+)
+def test_a_setting_that_names_an_unwritable_folder(tmp_path, words, environ, expected):
+    usable = {"XDG_CACHE_HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
+    attempt = configured(machine(tmp_path), words, usable | environ)
+    checks = (check_storage.temporary_folder, check_storage.compile_caches, check_storage.model_cache)
+    assert_outcome([finding for check in checks for finding in check(attempt)], expected)
+
+
 WHISPER = json.dumps({"architectures": ["WhisperForConditionalGeneration"]})
 
 

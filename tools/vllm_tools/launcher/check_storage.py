@@ -110,10 +110,10 @@ def _make_writable(start: Start, folder: str) -> str:
     existing = nearest_existing(folder)
     if existing == caches.ROOT_HOME and start.uid != 0:
         return start.run_as(0)
-    if os.statvfs(existing).f_flag & os.ST_RDONLY or not any(
-        within(existing, mount) for mount in start.system.mount_points()
-    ):
-        return f"mount a writable volume at {folder}" + start.advice("", " (volumeMounts, without readOnly)")
+    is_mounted = any(within(existing, mount) for mount in start.system.mount_points())
+    if not is_mounted or os.statvfs(existing).f_flag & os.ST_RDONLY:
+        place = caches.CACHE if within(folder, caches.CACHE) else folder
+        return f"mount a writable volume at {place}" + start.advice("", " (volumeMounts, without readOnly)")
     owner = os.stat(existing).st_uid
     return start.advice(
         f"run as the folder's owner (--user {owner}), or hand it over with `chown -R {start.uid} FOLDER`",
