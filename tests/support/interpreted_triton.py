@@ -62,6 +62,18 @@ class StandInDriver(DriverBase):
 
     map_python_to_cpp_type = get_benchmarker
 """
+# vLLM compiles its Triton kernels before the first request, and that fails on interpreted ones. Its --enforce-eager
+# skips that, but torch.compile too. This plugin acts as --kernel-config.enable_jit_warmup=false for every server.
+VLLM_PLUGIN = """
+def skip_jit_warmup():
+    from vllm.config.kernel import KernelConfig
+
+    KernelConfig.enable_jit_warmup = property(lambda self: False, lambda self, value: None)
+"""
+ENTRY_POINTS = {
+    "triton.backends": {name: f"triton.backends.{name}" for name in ("amd", "cpu", "nvidia")},
+    "vllm.general_plugins": {"stand_in_triton": "stand_in_triton:skip_jit_warmup"},
+}
 
 
 def _download_generic(folder):
@@ -100,9 +112,9 @@ def make_interpreted_triton(folder):
     files["triton/backends/cpu/__init__.py"] = '"""A stand-in for tests. This is not triton-cpu."""\n'
     files["triton/backends/cpu/compiler.py"] = COMPILER
     files["triton/backends/cpu/driver.py"] = DRIVER
-    backends = {name: f"triton.backends.{name}" for name in ("amd", "cpu", "nvidia")}
+    files["stand_in_triton.py"] = VLLM_PLUGIN
     version = read_release(REAL_LOCKS.parent, RELEASE)["triton_cpu"]["version"]
-    return make_wheel(folder, "triton", version, files, tag=TAG, entry_points={"triton.backends": backends})
+    return make_wheel(folder, "triton", version, files, tag=TAG, entry_points=ENTRY_POINTS)
 
 
 if __name__ == "__main__":
