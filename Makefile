@@ -10,7 +10,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-dep
 export DEVICE MODEL RELEASE SOURCES
 CHOICES = --device "$$DEVICE" $${RELEASE:+--release "$$RELEASE"}
 
-.PHONY: help serve images test test-full bench lint unit container-tests stand-in-tests env host-locks snapshot
+.PHONY: help serve images test test-full bench lint unit container-tests stand-in-tests host-tests env host-locks snapshot
 
 help: ## Show this list. Variables: DEVICE=cpu|cuda, MODEL, RELEASE, SOURCES=auto|upstream|pypi
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -23,11 +23,12 @@ images: $(CLI) ## Build vllm-openai, vllm-test and vllm-dev
 
 test: lint unit container-tests ## Lint, types, unit tests, the three images and their container tests
 
-test-full: lint unit ## Both devices, with the slow tests
+test-full: lint unit ## Every test: both devices, the default CPU release, the second host and the slow tests
 	$(BIN)/pytest tests/network
 	$(MAKE) container-tests DEVICE=cpu SELECT=
 	$(MAKE) stand-in-tests
 	$(MAKE) container-tests DEVICE=cuda SELECT=
+	$(MAKE) host-tests SELECT=
 
 bench: $(BIN)/pytest ## Measure our images beside a plain baseline. BENCH=--help lists the options
 	PYTHONPATH=benchmarks:tests $(BIN)/python -m side_by_side $(BENCH)
@@ -48,6 +49,9 @@ unit: $(BIN)/pytest ## The tests that need no engine
 SELECT := -m 'not slow'
 container-tests: images $(BIN)/pytest ## Build TARGETS and test them
 	$(BIN)/pytest tests/docker --device "$$DEVICE" --targets $(shell echo $(TARGETS) | tr ' ' ,) $(SELECT) --durations 10
+
+host-tests: $(BIN)/pytest ## As root on Debian, test on a second host with a current Docker, Podman and an ordinary user
+	$(BIN)/pytest tests/hosts $(SELECT) --durations 10
 
 # The default release needs triton-cpu, which is not on PyPI. These images hold a slow stand-in for it, and are for tests only.
 STAND_IN := stand-in-triton
