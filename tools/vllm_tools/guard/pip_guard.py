@@ -20,6 +20,7 @@ from vllm_tools.add.protection import installed_versions, require_writable
 from vllm_tools.errors import ToolError
 from vllm_tools.facts import normalise
 from vllm_tools.guard import ROOT_CACHE, Target, make_files_readable, note_unrecorded
+from vllm_tools.launcher.caches import CACHE, IMAGE_HOME
 
 Original = Callable[..., Any]
 
@@ -63,7 +64,7 @@ def _prepare(target: Target, options: Any, command: str) -> None:
     # A virtual environment cannot see a user's own site-packages, so pip would refuse --user.
     options.use_user_site = False
     default = getattr(import_module("pip._internal.locations"), "USER_CACHE_DIR", None)
-    if os.geteuid() == 0 and options.cache_dir == default and default.startswith("/cache/"):
+    if os.geteuid() == 0 and options.cache_dir == default and str(default).startswith((CACHE, IMAGE_HOME)):
         options.cache_dir = f"{ROOT_CACHE}/pip"
 
 

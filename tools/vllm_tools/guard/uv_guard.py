@@ -22,6 +22,7 @@ from vllm_tools.errors import ToolError
 from vllm_tools.facts import normalise
 from vllm_tools.guard import ROOT_CACHE, Target, make_files_readable, note_unrecorded
 from vllm_tools.guard.uv_command import Command, image_uv, is_set, next_uv
+from vllm_tools.launcher.caches import IMAGE_HOME
 
 CHANGING = ("pip install", "pip sync", "pip uninstall")
 READING = ("pip check", "pip freeze", "pip list", "pip show", "pip tree")
@@ -29,6 +30,8 @@ READING = ("pip check", "pip freeze", "pip list", "pip show", "pip tree")
 
 def main(arguments: list[str], root: Path) -> int:
     target, command = Target(root), Command(arguments)
+    if os.geteuid() == 0 and os.environ.get("HOME") == IMAGE_HOME and "XDG_CACHE_HOME" not in os.environ:
+        os.environ.setdefault("UV_CACHE_DIR", f"{ROOT_CACHE}/uv")
     if command.name in (*CHANGING, *READING):
         command.redirect_system(target)
     if command.options.help and command.name != "run":
@@ -44,8 +47,6 @@ def main(arguments: list[str], root: Path) -> int:
     if not command.options.dry_run:
         require_writable(target.site, f"uv {command.name}")
     make_files_readable()
-    if os.geteuid() == 0 and os.environ.get("HOME") == "/home/vllm":
-        os.environ.setdefault("XDG_CACHE_HOME", ROOT_CACHE)
     with tempfile.TemporaryDirectory(prefix="uv-guard-") as scratch:
         return _Guarded(target, command, Path(scratch)).run()
 
