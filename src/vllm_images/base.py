@@ -25,7 +25,7 @@ _DAMAGE = (OSError, ValueError, LookupError, TypeError, tarfile.TarError)
 _FINISH = r"""
 set -eu
 cd "${1:?}"
-rm -f etc/apt/apt.conf.d/99mmdebstrap etc/resolv.conf etc/hostname
+rm -f etc/apt/apt.conf.d/99mmdebstrap etc/resolv.conf etc/hostname var/cache/apt/*.bin
 mv etc/apt/sources.list.d/*debian.sources etc/apt/sources.list.d/new
 mv etc/apt/sources.list.d/new etc/apt/sources.list.d/debian.sources
 find usr/share/doc -type f ! -name copyright -delete
