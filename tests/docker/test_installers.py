@@ -205,7 +205,7 @@ def test_the_recipe_for_an_override(containers, client, follow, command, indexes
 
 
 @pytest.mark.slow
-@manual.documented(r"FROM .*vllm-add (humanize -r |my-plugin)")
+@manual.documented(r"FROM .*RUN --mount.* vllm-add (humanize -r |my-plugin)")
 def test_the_recipes_for_vllm_add(containers, follow, command):
     derived = follow(command, {"requirements.txt": "my-plugin\n"})
     assert "my-plugin" in versions(containers, derived)
