@@ -19,13 +19,12 @@ EOF
 # One stage and uv's defaults: no bytecode, no preloads, nothing removed. `wheels` has our vLLM wheel and our lock.
 FROM base AS baseline
 ARG DEBIAN_MIRROR DEBIAN_SECURITY_MIRROR PYPI_INDEX
-RUN --mount=source=tools/apt,target=/kit --mount=source=requirements/debian/runtime.txt,target=/packages.txt \
-    --mount=type=secret,id=ca --mount=type=secret,id=netrc bash /kit/apt.sh install /packages.txt
-RUN --mount=source=tools/vllm_tools/build,target=/kit/vllm_tools/build --mount=source=requirements/uv.txt,target=/uv.txt \
-    --mount=source=tools/vllm_tools/errors.py,target=/kit/vllm_tools/errors.py --mount=from=wheels,target=/wheels \
+RUN --mount=source=tools/apt,target=/step --mount=source=requirements/debian/runtime.txt,target=/packages.txt \
+    --mount=type=secret,id=ca --mount=type=secret,id=netrc bash /step/apt.sh install /packages.txt
+RUN --mount=source=tools,target=/tools --mount=source=requirements/uv.txt,target=/uv.txt --mount=from=wheels,target=/wheels \
     --mount=type=secret,id=ca --mount=type=secret,id=netrc <<EOF
 set -e
-export PYTHONPATH=/kit
+export PYTHONPATH=/tools
 python3 -B -m vllm_tools.build.bootstrap /uv.txt
 python3 -B -c "
 from vllm_tools.build import install, network

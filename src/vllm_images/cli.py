@@ -3,15 +3,17 @@
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from vllm_images import engine, ui
 from vllm_images.build import build, build_if_missing, print_commands
-from vllm_images.build.request import DEVICES, Request, one_of
+from vllm_images.build.request import DEVICES, Request
 from vllm_images.errors import UserError
-from vllm_tools.errors import ToolError
+from vllm_images.flags import declared, with_plain_options
+from vllm_tools.doctor.cli import TIMEOUT
+from vllm_tools.spec.version import VERSION
 
 app = typer.Typer(
     help="Builds vLLM container images that hold exactly the wheels their lock names.",
@@ -24,26 +26,34 @@ engine_app = typer.Typer(help="The private engine, for machines that have none."
 app.add_typer(engine_app, name="engine")
 Option = typer.Option
 
-Device = Annotated[str, Option(metavar="cpu|cuda", help="Which image.")]
+Device = Annotated[str, Option(metavar="|".join(DEVICES), help="Which image.")]
 Targets = Annotated[
     list[str] | None,
     Option("--target", metavar="T", help="vllm-openai (default), vllm-test, vllm-dev, vllm-wheel."),
 ]
-Release = Annotated[str | None, Option(metavar="V", help="A locked vLLM release.")]
-Sources = Annotated[
-    str, Option(envvar="SOURCES", metavar="auto|upstream|pypi", help="Where CPU wheels come from.")
-]
-Wheelhouse = Annotated[
-    Path | None, Option(metavar="DIR", help="Wheels that replace their lock entries, or add to them.")
-]
-Extras = Annotated[list[str] | None, Option("--extra", metavar="NAME", help="audio, bench, ray or runai.")]
-OverrideTritonKernels = Annotated[
-    bool, Option("--override-triton-kernels", help="Let the wheelhouse's triton_kernels shadow vLLM's.")
-]
-Refresh = Annotated[bool, Option("--refresh", help="Take Debian's current updates.")]
+Release = Annotated[str | None, declared("release")]
+Sources = Annotated[str, declared("sources", envvar="SOURCES")]
+Wheelhouse = Annotated[Path | None, declared("wheelhouse")]
+Extras = Annotated[list[str] | None, declared("extra")]
+OverrideTritonKernels = Annotated[bool, declared("override_triton_kernels")]
+Refresh = Annotated[bool, declared("refresh")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"vllm-images {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command("build")
+@with_plain_options
 def build_command(
     device: Device = "cpu",
     targets: Targets = None,
@@ -52,32 +62,17 @@ def build_command(
     tag: Annotated[
         list[str] | None, Option(metavar="NAME", help="Instead of TARGET:DEVICE. Repeat it for more names.")
     ] = None,
-    cpu_isa: Annotated[
-        str | None,
-        Option(metavar="ISA", help="native (default), all (default with --push), avx2, avx512, avx512bf16."),
-    ] = None,
+    cpu_isa: Annotated[str | None, declared("cpu_isa")] = None,
     wheelhouse: Wheelhouse = None,
-    source: Annotated[
-        Path | None, Option(metavar="DIR", help="Your vLLM checkout or unpacked sdist.")
-    ] = None,
-    patches: Annotated[
-        list[Path] | None, Option("--patch", metavar="FILE", help="Applied in the order given.")
-    ] = None,
+    source: Annotated[Path | None, declared("source")] = None,
+    patches: Annotated[list[Path] | None, declared("patch")] = None,
     extras: Extras = None,
-    additions: Annotated[
-        list[str] | None, Option("--with", metavar="REQUIREMENT", help="Resolved under the image's pins.")
-    ] = None,
+    additions: Annotated[list[str] | None, declared("with")] = None,
     platform: Annotated[str | None, Option(metavar="P", help="linux/amd64 or linux/arm64.")] = None,
-    onednn: Annotated[
-        Path | None, Option(metavar="DIR", help="oneDNN source to compile instead of Debian's.")
-    ] = None,
-    flashinfer_kernels: Annotated[
-        bool, Option("--flashinfer-kernels", help="Add FlashInfer's prebuilt kernels.")
-    ] = False,
+    onednn: Annotated[Path | None, declared("onednn")] = None,
+    flashinfer_kernels: Annotated[bool, declared("flashinfer_kernels")] = False,
     override_triton_kernels: OverrideTritonKernels = False,
-    offline: Annotated[
-        Path | None, Option(metavar="DIR", help="Build with no network from `fetch`'s folder.")
-    ] = None,
+    offline: Annotated[Path | None, declared("offline")] = None,
     output: Annotated[Path, Option(metavar="DIR", help="Where vllm-wheel goes.")] = Path("dist"),
     refresh: Refresh = False,
     no_cache: Annotated[bool, Option("--no-cache", help="Run every step again.")] = False,
@@ -87,6 +82,7 @@ def build_command(
     cache_to: Annotated[list[str] | None, Option(metavar="SPEC", help="As for buildx.")] = None,
     verbose: Annotated[bool, Option("--verbose", help="Show buildx's whole output.")] = False,
     print_only: Annotated[bool, Option("--print", help="Print the buildx command. Needs no engine.")] = False,
+    **more: Any,
 ) -> None:
     """Build images."""
     tags = [tag] if isinstance(tag, str) else tag or []
@@ -116,6 +112,7 @@ def build_command(
         cache_from=cache_from or [],
         cache_to=cache_to or [],
         verbose=verbose,
+        more=more,
     )
     if print_only:
         print_commands(request)
@@ -140,7 +137,7 @@ def serve_command(
 
     vllm_args = list(arguments or [])
     model = vllm_args.pop(0) if vllm_args and not vllm_args[0].startswith("-") else serve.DEFAULT_MODEL
-    request = Request(device=one_of("device", device, DEVICES), release=release, sources=sources)
+    request = Request(device=device, release=release, sources=sources)
     request.check()
     docker = engine.connect(buildx=False, create=not image)
     serve.preflight(docker, model, host, port, device, vllm_args)
@@ -154,6 +151,9 @@ def doctor_command(
     image: str,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
     gpu: Annotated[bool, Option("--gpu", help="Also run the mxfp4 check on a GPU.")] = False,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", min=1, help="The time allowed for all checks.")
+    ] = TIMEOUT,
 ) -> None:
     """Check any image that has vLLM. Exit 0: healthy; 1: faults; 2: could not check."""
     from vllm_images.doctor import doctor
@@ -163,7 +163,7 @@ def doctor_command(
     except UserError as error:
         error.exit_code = 2
         raise
-    raise typer.Exit(doctor(docker, image, as_json, gpu))
+    raise typer.Exit(doctor(docker, image, as_json, gpu, timeout))
 
 
 @app.command("lock")
@@ -243,9 +243,9 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="vllm-images")
-    except (UserError, ToolError) as error:
-        ui.say(f"error: {error.cause}\nfix: {error.fix}")
-        sys.exit(error.exit_code if isinstance(error, UserError) else 1)
+    except UserError as error:
+        ui.say(error.report())
+        sys.exit(error.exit_code)
     except OSError as error:
         ui.say(f"error: {error}\nfix: check that path's permissions, and that its disk has room")
         sys.exit(1)

@@ -1,7 +1,8 @@
-"""`vllm-images fetch`: gathers all that a build downloads into one folder. A second run keeps what is whole."""
+"""`vllm-images fetch`: gathers all that a build downloads into one folder. A second run keeps what is intact."""
 
 import shutil
 import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,18 +11,20 @@ import httpx
 from packaging.utils import parse_sdist_filename
 from packaging.version import Version
 
-from vllm_images import offline, ui
+from vllm_images import downloads, offline, ui
 from vllm_images.build import buildx, run_target, with_base
 from vllm_images.build.recipe import Recipe, make_recipe
 from vllm_images.build.request import Request, dockerfile_default
 from vllm_images.engine import ARCH_NAMES, Engine, connect
 from vllm_images.errors import UserError
-from vllm_images.network import explain, host_network
+from vllm_images.network import host_network
 from vllm_images.paths import CONTEXT
-from vllm_tools.build.index import file_name, links, sha256
-from vllm_tools.plan.pins import Pin, read_lock
+from vllm_tools.advice import network_error
+from vllm_tools.build.index import file_name, hashed_links, sha256
 from vllm_tools.plan.slices import later_slice, runtime_slices
 from vllm_tools.plan.wheelhouse import fitting_wheels
+from vllm_tools.spec.debian import listed_packages
+from vllm_tools.spec.requirements import Pin, read_lock
 
 MARKER = ".vllm-images-fetch"
 DEBIAN_LISTS = CONTEXT / "requirements/debian"
@@ -46,39 +49,26 @@ class Downloader:
         """URLs of the pin's files that the image can use: wheels from the best fit down, then the sdist."""
         if pin.origin == "url":
             return [pin.url]
-        page = self.client.get(f"{pin.url or self.index}/{pin.name}/", headers={"Accept": "text/html"})
-        files = links(str(page.raise_for_status().url), page.text)
+        page = downloads.page(self.client, f"{pin.url or self.index}/{pin.name}/")
+        files = hashed_links(str(page.url), page.text)
         if filename:
             return [url for name, url in files.items() if name == filename]
         sdists = [name for name in files if _is_sdist_of(name, pin.version)]
         return [files[name] for name in (*fitting_wheels(files, pin.version, self.arch), *sdists)]
 
-    def download(self, url: str, hashes: tuple[str, ...]) -> bool:
+    def download(self, url: str, hashes: Collection[str]) -> bool:
         target = self.folder / file_name(url)
-        part = target.with_name(f"{target.name}.part")
-        have = part.stat().st_size if part.exists() else 0
-        with self.client.stream(
-            "GET", url, headers={"Range": f"bytes={have}-", "Accept-Encoding": "identity"}
-        ) as response:
-            if response.status_code != httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
-                resumed = response.raise_for_status().status_code == httpx.codes.PARTIAL_CONTENT
-                with part.open("ab" if resumed else "wb") as file:
-                    file.writelines(response.iter_bytes())
-        if hashes and sha256(part) not in hashes:
-            part.unlink()
-            return bool(have) and self.download(url, hashes)
-        part.replace(target)
-        return True
+        downloads.save(self.client, url, target)
+        if hashes and sha256(target) not in hashes:
+            target.unlink()
+        return target.exists()
 
     def get(self, pin: Pin, filename: str | None) -> None:
-        try:
-            if not any(self.download(url, pin.hashes) for url in self.candidates(pin, filename)):
-                raise UserError(
-                    f"{pin.url or self.index} has no file of {pin.name} {pin.version} with a hash that the lock names.",
-                    "The file is missing or damaged there. Repair it, or use another mirror.",
-                )
-        except httpx.HTTPError as error:
-            raise explain(str(error.request.url), error) from error
+        if not any(self.download(url, pin.hashes) for url in self.candidates(pin, filename)):
+            raise network_error(
+                f"{pin.url or self.index} has no file of {pin.name} {pin.version} with a hash that the lock names.",
+                "hash-mismatch",
+            )
 
 
 def _wanted(recipe: Recipe) -> list[tuple[Pin, str | None]]:
@@ -93,7 +83,7 @@ def _wanted(recipe: Recipe) -> list[tuple[Pin, str | None]]:
     named = [release["sdist"]]
     if choices.vllm_origin == "index":
         index = f"{recipe.hosts['VLLM_INDEX']}/{release['release']}/cpu"
-        pins.append(Pin("vllm", f"{release['release']}+cpu", (), "index", index))
+        pins.append(Pin("vllm", choices.vllm_version, (), "index", index))
     elif choices.vllm_origin == "pypi":
         named.append(release["wheels"][choices.arch])
     wanted: list[tuple[Pin, str | None]] = [
@@ -146,8 +136,7 @@ def _fetch_system(recipe: Recipe, engine: Engine, folder: Path) -> str:
 
 
 def _debian_packages() -> list[str]:
-    lines = (line for path in DEBIAN_LISTS.glob("*.txt") for line in path.read_text().splitlines())
-    return sorted({word for line in lines for word in line.partition("#")[0].split()})
+    return sorted({name for path in DEBIAN_LISTS.glob("*.txt") for name in listed_packages(path)})
 
 
 def _may_write_into(folder: Path) -> bool:
@@ -170,7 +159,7 @@ def fetch(request: Request, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MARKER).touch()
 
-    # Debian moves on. A saved system that is whole and still the one asked for is kept, so the image stays the same.
+    # Debian moves on. A saved system that is intact and still the one asked for is kept, so the image stays the same.
     earlier = offline.Folder(folder)
     asked = {
         "platform": f"linux/{ARCH_NAMES[choices.arch]}",

@@ -16,7 +16,7 @@ LEFTOVERS = r"""
 for program in cmake ccache pip; do command -v "$program"; done
 find /cache /home/vllm /root /tmp /workspace /var/lib/apt/lists /var/cache/apt -type f -size +0 ! -name '.*'
 find /opt -name '*.whl' -o -name CMakeCache.txt -o -name '*.tar.gz' -size +1M
-ls -d /kit /slice /offline /source /opt/onednn 2>/dev/null
+ls -d /step /tools /offline /source /opt/onednn 2>/dev/null
 """
 STALE_BYTECODE = """
 import importlib.util, json, pathlib, sysconfig

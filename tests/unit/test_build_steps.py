@@ -23,7 +23,9 @@ def engine(monkeypatch, tmp_path):
     def run_target(recipe, *_):
         engine.ran.append(recipe)
         if recipe.request.patches and recipe.choices.kernels == "prebuilt":
-            raise UserError("the prebuilt kernels cannot take your changes", "set KERNELS=compiled")
+            raise UserError(
+                "the prebuilt kernels cannot take your changes", "any text", code="kernels-changed"
+            )
 
     monkeypatch.setenv("VLLM_IMAGES_STATE", str(tmp_path / "state"))
     monkeypatch.setattr("platform.machine", lambda: "x86_64")

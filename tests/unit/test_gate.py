@@ -329,6 +329,7 @@ def test_a_foreign_cpu_image(image, monkeypatch):
         "duplicates": "ok",
         "lock": "skipped",
         "imports": "ok",
+        "plan": "skipped",
         "dependencies": "warning",
         "torch-family": "skipped",
         "triton": "fault",

@@ -117,7 +117,7 @@ def test_an_sdist_is_cached_and_checked_on_every_use(served):
     with serve_index(served) as url:
         listing = index.Index(Network(url))
         file = listing.sdist("1.0.0")
-        with pytest.raises(UserError, match="the index lists 0000"):
+        with pytest.raises(UserError, match="the index has 0000"):
             listing.download(dataclasses.replace(file, sha256="0" * 64))
         listing.download(file).write_bytes(b"damaged")
         assert listing.download(file).read_bytes() == (served / file.filename).read_bytes()

@@ -6,13 +6,16 @@ import pytest
 
 from support.stand_ins import stand_in_triton
 from support.wheels import make_wheel
+from vllm_images.build.recipe import wheelhouse_warnings
 from vllm_images.paths import CONTEXT
 from vllm_tools.errors import ToolError
 from vllm_tools.kernels import native_isa
 from vllm_tools.plan.choices import choose
+from vllm_tools.plan.expected import expected_contents
 from vllm_tools.plan.pins import read_lock, read_release
 from vllm_tools.plan.slices import later_slice, runtime_slices
 from vllm_tools.plan.wheelhouse import read_wheelhouse
+from vllm_tools.spec.devices import IMAGE_TARGETS
 
 LOCKS = CONTEXT / "requirements"
 HOSTS = {"TORCH_INDEX": "https://torch.example.com/cpu"}
@@ -87,6 +90,8 @@ def test_a_wheelhouse_wheel_replaces_its_entry_or_adds_one(plan, tmp_path):
     [
         (PYPI | {"RELEASE": "9.9"}, None, "has no lock"),
         (PYPI | {"SOURCES": "auto"}, None, "unknown SOURCES"),
+        (CUDA | {"FLASHINFER_KERNELS": "true"}, None, "unknown FLASHINFER_KERNELS"),
+        (CUDA | {"IMAGE_USER": "alice"}, None, "no user 'alice'"),
         (PYPI | {"CPU_ISA": "native"}, None, "unknown CPU_ISA"),
         (PYPI | {"EXTRAS": "video"}, None, "unknown extra"),
         (PYPI | {"TARGETARCH": "s390x"}, None, "unknown architecture"),
@@ -96,7 +101,7 @@ def test_a_wheelhouse_wheel_replaces_its_entry_or_adds_one(plan, tmp_path):
         (PYPI | {"KERNELS": "prebuilt"}, None, "no CPU wheel"),
         (UPSTREAM | {"CPU_ISA": "avx2"}, None, "compiles nothing"),
         (PYPI, ("vllm", "0.33.0+cpu"), "nothing is to be compiled"),
-        (PYPI, ("triton", "3.8.1+cpu"), "label would deny it"),
+        (PYPI, ("triton", "3.8.1+cpu"), "but TRITON_CPU=no"),
         (UPSTREAM, ("triton", "3.8.0"), "is not triton-cpu"),
         (CUDA, ("triton_kernels", "1.0"), "would shadow"),
         (CUDA | {"TRITON_KERNELS": "wheelhouse"}, None, "go together"),
@@ -109,9 +114,10 @@ def test_contradictions_are_refused(plan, tmp_path, arguments, wheel, message):
         plan(arguments)
 
 
-def test_credentials_in_a_host_argument_are_refused_unprinted(plan):
+@pytest.mark.parametrize("password", ["secret", "a/secret"])
+def test_credentials_in_a_host_argument_are_refused_unprinted(plan, password):
     with pytest.raises(ToolError, match="holds credentials") as refusal:
-        runtime_slices(plan(UPSTREAM), {"TORCH_INDEX": "https://me:secret@example.com"})
+        runtime_slices(plan(UPSTREAM), {"TORCH_INDEX": f"https://me:{password}@example.com"})
     assert "secret@" not in refusal.value.cause + refusal.value.fix
 
 
@@ -173,3 +179,60 @@ def test_a_newer_lock_format_is_refused(tmp_path):
 )
 def test_native_is_the_extension_that_vllm_imports(flags, isa):
     assert native_isa(f"processor\t: 0\nflags\t\t: fpu {flags}\n") == isa
+
+
+@pytest.mark.parametrize("text", ["", "{", "[]", '{"format": 1}', '{"format": "1"}'])
+def test_a_damaged_release_record_is_named(tmp_path, text):
+    (tmp_path / "1.0").mkdir()
+    (tmp_path / "1.0/release.json").write_text(text)
+    with pytest.raises(ToolError, match=r"release\.json is damaged"):
+        read_release(tmp_path, "1.0")
+
+
+@pytest.mark.parametrize("content", [b"\xff\x00\x01", b"<<<<<<< HEAD\n", None])
+def test_a_damaged_or_missing_lock_is_named(tmp_path, content):
+    if content:
+        (tmp_path / "runtime.txt").write_bytes(content)
+    with pytest.raises(ToolError, match=r"runtime\.txt"):
+        read_lock(tmp_path / "runtime.txt", "x86_64")
+
+
+@pytest.mark.parametrize("name", ["other-1-py3-none-any.whl.part", "Unconfirmed 1.crdownload"])
+def test_an_unfinished_download_in_the_wheelhouse_is_named(tmp_path, name):
+    make_wheel(tmp_path, "thing", "1")
+    (tmp_path / name).touch()
+    with pytest.raises(ToolError, match=f"{name} in the wheelhouse is an unfinished download"):
+        read_wheelhouse(tmp_path, "x86_64")
+
+
+def test_a_wheelhouse_that_is_empty_or_has_subfolders_is_named(tmp_path):
+    assert "holds no wheel" in wheelhouse_warnings(tmp_path)[0]
+    make_wheel(tmp_path / "linux/x86", "thing", "1")
+    with pytest.raises(ToolError, match="only in subfolders, such as linux/x86/thing-1"):
+        read_wheelhouse(tmp_path, "x86_64")
+    make_wheel(tmp_path, "other", "1")
+    assert list(read_wheelhouse(tmp_path, "x86_64")) == ["other"]
+    assert "not used: linux/x86/thing-1" in wheelhouse_warnings(tmp_path)[0]
+
+
+def test_a_broken_link_in_the_wheelhouse_is_named(tmp_path):
+    (tmp_path / "thing-1-py3-none-any.whl").symlink_to("/nowhere/thing.whl")
+    with pytest.raises(ToolError, match="is a link to /nowhere"):
+        read_wheelhouse(tmp_path, "x86_64")
+
+
+def test_a_wheel_of_another_vllm_needs_its_own_label(plan, tmp_path):
+    make_wheel(tmp_path, "vllm", "0.36.0.dev1+mine")
+    with pytest.raises(ToolError, match=r"Fix: set VLLM_VERSION=0\.36\.0\.dev1$"):
+        plan(CUDA | {"VLLM_VERSION": "0.35.0"})
+    assert plan(CUDA | {"VLLM_VERSION": "0.36.0.dev1"}).vllm_version == "0.36.0.dev1+mine"
+
+
+def test_each_target_expects_its_own_packages_and_never_the_generic_triton(plan):
+    choices = plan(PYPI | {"EXTRAS": "ray"})
+    runtime = [pin for pins in runtime_slices(choices, HOSTS).values() for pin in pins]
+    expected = expected_contents(choices, runtime, {"runtime": ["g++"], "test": ["git"], "dev": ["cmake"]})
+    serving, test, dev = (expected[target]["packages"].keys() for target in IMAGE_TARGETS)
+    assert {"vllm", "torch", "ray"} < serving < test < dev
+    assert ("pytest" in test - serving, "pre-commit" in dev - test, "triton" in dev) == (True, True, False)
+    assert expected["vllm-test"]["debian"] == ["g++", "git"]

@@ -169,3 +169,37 @@ def test_slimming_removes_the_file_and_its_record_row(tmp_path):
     assert [name for name in Record(tmp_path / "a-1.dist-info").rows if name.startswith("a/")] == [
         "a/needed.so"
     ]
+
+
+def new_file(path):
+    return f"--- /dev/null\n+++ {path}\n@@ -0,0 +1 @@\n+y = 1\n"
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        ("vllm/new.py", "no a/ and b/"),
+        ("vllm/package/new.py", "in none of the tree's folders"),
+        ("b/new.py", "in none of the tree's folders"),
+        ("b/../new.py", "outside the tree"),
+        ("/home/me/vllm/new.py", "outside the tree"),
+    ],
+)
+def test_a_new_file_that_would_land_in_the_wrong_place_is_refused(tmp_path, path, cause):
+    root = write(tmp_path / "tree", {"vllm/a.py": ""})
+    with pytest.raises(ToolError, match=cause):
+        tree.apply_patch(write(tmp_path, {"fix.patch": new_file(path)}) / "fix.patch", root)
+    assert not list(tmp_path.rglob("new.py"))
+
+
+@pytest.mark.parametrize(("before", "path"), [("", "vllm/package/new.py"), (PATCH, "new.py")])
+def test_a_new_file_with_a_fitting_path_is_added(tmp_path, before, path):
+    write(tmp_path, {"vllm/a.py": "# café\nx = 1\n", "fix.patch": before + new_file(f"b/{path}")})
+    tree.apply_patch(tmp_path / "fix.patch", tmp_path)
+    assert (tmp_path / path).read_text() == "y = 1\n"
+
+
+@pytest.mark.parametrize("include", ["-r common.txt", "--requirement common.txt", "--requirement=common.txt"])
+def test_every_form_of_include_is_followed(tmp_path, include):
+    write(tmp_path, {"requirements/cpu.txt": include, "requirements/common.txt": "six"})
+    assert list(map(str, source_requirements(tmp_path, "cpu"))) == ["six"]

@@ -8,6 +8,7 @@ set -euo pipefail
 export DEBIAN_FRONTEND=noninteractive
 
 offline=/offline/debian
+manifest=/offline/manifest.json
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir -p "$work"/{lists/partial,archives/partial,sources}
@@ -16,7 +17,7 @@ apt() {
     local options=(
         -o Dir::State::Lists="$work/lists" -o Dir::Cache="$work" -o Dir::Log="$work"
         -o Dir::Etc::SourceParts="$work/sources" -o Dir::Etc::SourceList=/dev/null
-        -o Acquire::Languages=none -o Acquire::Retries=2 -o APT::Sandbox::User=root
+        -o Acquire::Languages=none -o Acquire::Retries=3 -o APT::Sandbox::User=root
         -o APT::Install-Recommends=false -o Dpkg::Use-Pty=0 -o Dpkg::Options::=--force-unsafe-io
     )
     if [[ -f /run/secrets/ca ]]; then options+=(-o Acquire::https::CaInfo="$work/ca.pem"); fi
@@ -25,7 +26,26 @@ apt() {
     apt-get --yes --quiet "${options[@]}" "$@"
 }
 
-packages() { sed 's/#.*//' "$@" | xargs -n1; }
+# The packages of the lists. One marked optional is left out if the offline folder was fetched without it.
+packages() {
+    local name note
+    cat "$@" | while read -r name note; do
+        if [[ $note == '# optional'* && -d $offline ]] && ! grep -qF "\"$name\"" "$manifest"; then
+            echo "note: the offline folder lacks $name, so the image goes without it" >&2
+        elif [[ $name == [!#]* ]]; then
+            echo "$name"
+        fi
+    done
+}
+
+# Links the files of the offline folder that its manifest lists, and no others, into the work folder.
+link_offline_files() {
+    local name
+    sed -n 's|^ *"debian/\(.*\)": "[0-9a-f]*",\?\r\?$|\1|p' "$manifest" | while read -r name; do
+        mkdir -p "$work/${name%/*}"
+        ln -s "$offline/$name" "$work/$name"
+    done
+}
 
 # Start from the base's own sources, and swap in the mirrors that were asked for.
 write_sources() {
@@ -33,6 +53,7 @@ write_sources() {
     for mirror in "${DEBIAN_MIRROR:-}" "${DEBIAN_SECURITY_MIRROR:-}"; do
         if [[ $mirror == *://*@* ]]; then
             echo "error: a Debian mirror's URL holds credentials, which would be stored in the image's history" >&2
+            echo "code: credentials-in-argument" >&2
             echo "fix: take them out of the URL and pass them as a netrc file: --secret id=netrc,src=FILE" >&2
             exit 1
         fi
@@ -47,8 +68,7 @@ write_sources() {
 
 prepare() {
     if [[ -d $offline ]]; then
-        cp -r "$offline"/{lists,sources} "$work"
-        ln -s "$offline"/archives/*.deb "$work/archives"
+        link_offline_files
         return
     fi
     if [[ -f /run/secrets/ca ]]; then
@@ -76,7 +96,8 @@ install)
     ;;
 source)
     if [[ -d $offline ]]; then
-        cp -r "$offline/source" "$3"
+        link_offline_files
+        cp -rL "$work/source" "$3"
     else
         prepare deb deb-src
         download_source "$(dpkg-query --show --showformat '${source:Package}=${source:Version}' "$2")" "$3"

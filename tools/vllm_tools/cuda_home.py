@@ -2,16 +2,17 @@
 
 The wheels hold a whole compiler, but not in a toolkit's layout: there is no `lib64`, no unversioned
 `libcudart.so` and nothing for `-lcuda` to find. This script adds those as links in a folder of its
-own and changes nothing in site-packages. It imports no sibling, so a build can mount it alone.
+own and changes nothing in site-packages.
 """
 
 import argparse
 import re
 import subprocess
-import sys
 import sysconfig
 import tempfile
 from pathlib import Path
+
+from vllm_tools import errors
 
 REQUIRED = {
     "bin/nvcc": "nvidia-cuda-nvcc",
@@ -35,8 +36,11 @@ extern "C" cuda::std::int32_t start() { return cuInit(0); }
 """
 
 
-class ToolkitError(Exception):
+class ToolkitError(errors.ToolError):
     """The wheels do not add up to a working toolkit."""
+
+    def __init__(self, cause: str, fix: str = "keep the lock's versions of NVIDIA's wheels") -> None:
+        super().__init__(cause, fix, code="bad-cuda-toolkit")
 
 
 def run(*command: str | Path, source: str | None = None) -> str:
@@ -44,7 +48,7 @@ def run(*command: str | Path, source: str | None = None) -> str:
     try:
         done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
     except OSError as error:
-        raise ToolkitError(f"cannot run {command[0]}: {error.strerror}. Install g++.") from error
+        raise ToolkitError(f"cannot run {command[0]}: {error.strerror}", "install g++") from error
     if done.returncode:
         raise ToolkitError(f"{command[0]} failed:\n{done.stderr.strip()}")
     return done.stdout
@@ -54,9 +58,9 @@ def link_toolkit(wheels: Path, home: Path) -> None:
     """Lay out `home` like an installed toolkit, with links into `wheels`."""
     missing = [name for path, name in REQUIRED.items() if not (wheels / path).exists()]
     if missing:
-        raise ToolkitError(f"{wheels} lacks the files of {', '.join(missing)}. Install them first.")
+        raise ToolkitError(f"{wheels} lacks the files of {', '.join(missing)}", "install them first")
     if home.exists():
-        raise ToolkitError(f"{home} exists already. Use a base image without a CUDA toolkit.")
+        raise ToolkitError(f"{home} exists already", "use a base image without a CUDA toolkit")
     # nvcc takes `bin/..` for its root, so `bin` must be a real folder and not a link to one.
     for ours, theirs in (("bin", "bin"), ("lib64", "lib")):
         (home / ours).mkdir(parents=True)
@@ -117,15 +121,11 @@ def main() -> int:
     parser.add_argument("--home", type=Path, default=Path("/usr/local/cuda"))
     arguments = parser.parse_args()
     home = arguments.home.absolute()
-    try:
-        link_toolkit(arguments.wheels.absolute(), home)
-        write_driver_stub(home)
-        print(f"{home}: {prove(home)}")
-    except (ToolkitError, OSError) as error:
-        print(f"cuda_home: {error}", file=sys.stderr)
-        return 1
+    link_toolkit(arguments.wheels.absolute(), home)
+    write_driver_stub(home)
+    print(f"{home}: {prove(home)}")
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    errors.run(main)

@@ -18,7 +18,9 @@ def _download(index_url: str, project: str, version: str, folder: Path) -> Path:
     for name, url in files.items():
         if f"-{version}-" in name and name.endswith(endings):
             return index.download(url, folder, None)
-    raise errors.ToolError(f"{index_url} has no wheel of {project} {version}", "check FLASHINFER_INDEX")
+    raise errors.ToolError(
+        f"{index_url} has no wheel of {project} {version}", "check FLASHINFER_INDEX", code="file-missing"
+    )
 
 
 def _providers(wheel: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""Fills vLLM's model-inspection cache for every architecture: python model_infos.py CHANGES FOLDER
+"""Fills vLLM's model-inspection cache for every architecture.
 
 On a first start vLLM imports itself once more, in a child process, only to learn what the model's class supports.
 The answers depend on the image alone, so they are worked out once, by vLLM's own code. An architecture
@@ -8,9 +8,10 @@ that is missing here is inspected at run time, as usual.
 import json
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
+
+from vllm_tools.build import OUT, read_slice
 
 
 def inspect_all() -> list[str]:
@@ -44,4 +45,8 @@ def main(changes: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    OUT.mkdir()
+    if read_slice()["cross_built"]:
+        print("note: no model was inspected, because the image is for another architecture")
+    else:
+        main(Path("/changes.json"), OUT)

@@ -17,13 +17,14 @@ from vllm_images.build.disk import GB as GB
 from vllm_images.build.disk import check_disk as check_disk
 from vllm_images.build.failures import explain_failure
 from vllm_images.build.progress import follow
-from vllm_images.build.recipe import Recipe, make_recipe
+from vllm_images.build.recipe import Recipe, make_recipe, wheelhouse_warnings
 from vllm_images.build.request import WHEEL_TARGET, Request
 from vllm_images.build.summary import limits
 from vllm_images.engine import Engine, connect, endpoint, image_size, is_remote
 from vllm_images.errors import UserError
 from vllm_images.network import host_network
-from vllm_tools.plan.choices import MACHINES
+from vllm_tools.spec.devices import device_named
+from vllm_tools.spec.platform import MACHINES
 
 
 def _refresh_stamp(renew: bool, save: bool = True) -> dict[str, str]:
@@ -34,7 +35,10 @@ def _first_recipe(request: Request, remember: bool = True) -> Recipe:
     request.check()
     if request.offline:
         request = offline.Folder(request.offline).complete(request)
-    return make_recipe(request, host_network(), platform.machine(), remember=remember)
+    recipe = make_recipe(request, host_network(), platform.machine(), remember=remember)
+    for warning in wheelhouse_warnings(request.wheelhouse) if request.wheelhouse else ():
+        ui.warn(warning)
+    return recipe
 
 
 def with_base(recipe: Recipe, engine: Engine, builder: buildx.Builder) -> Recipe:
@@ -43,7 +47,9 @@ def with_base(recipe: Recipe, engine: Engine, builder: buildx.Builder) -> Recipe
     if request.offline:
         if not builder.in_engine:
             raise UserError(
-                "That builder cannot see the offline folder's base image.", "Use --builder default."
+                "That builder cannot see the offline folder's base image.",
+                "Use --builder default.",
+                code="bad-builder",
             )
         folder = offline.Folder(request.offline)
         base = folder.load_base(engine)
@@ -108,7 +114,7 @@ def build(request: Request) -> list[str]:
             run_target(recipe, target, engine, builder)
         except UserError as error:
             # Only the build has the release's source to compare with, and it finds out within seconds.
-            if error.fix != "set KERNELS=compiled":
+            if error.code != "kernels-changed" or "KERNELS" not in recipe.arguments:
                 raise
             ui.say("Your changes touch vLLM's C++, so its kernels are compiled.")
             # The base and its stamp stay: a second --refresh would rebuild the layers just made.
@@ -158,9 +164,10 @@ def build_if_missing(request: Request, engine: Engine) -> str:
     tag = f"vllm-openai:{request.device}"
     if image := engine.inspect_image(tag):
         labels = image["Config"].get("Labels") or {}
-        same_release = request.release in (None, labels.get("org.opencontainers.image.version"))
-        if same_release and (
-            request.device == "cuda" or request.sources in ("auto", labels.get("vllm-images.sources"))
+        release = labels.get("vllm-images.release") or labels.get("org.opencontainers.image.version")
+        one_variant = len(device_named(request.device).variants) == 1
+        if request.release in (None, release) and (
+            one_variant or request.sources in ("auto", labels.get("vllm-images.sources"))
         ):
             return tag
     return build(request)[0]

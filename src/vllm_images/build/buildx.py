@@ -151,8 +151,7 @@ def _output(recipe: Recipe, target: str, builder: Builder, archive: Path | None)
     else:
         fields = ["type=image" if builder.in_engine else "type=docker"]
     options = [f"--tag={tag}" for tag in recipe.tags(target)]
-    if request.source or request.patches:
-        options.append("--label=vllm-images.modified=yes")
+    options += [f"--label={name}={value}" for name, value in recipe.labels.items()]
     # Attestations would give a cached build a new image ID.
     return [*options, "--provenance=false", "--output", _fields(*fields)]
 

@@ -11,14 +11,13 @@ from vllm_images.build.request import Request
 from vllm_images.engine import Engine, in_virtual_machine, uses_containerd_store
 from vllm_images.errors import UserError
 from vllm_images.private_engine import LABEL
+from vllm_tools.spec.devices import DEVICES
 
 GB = 10**9
 DISK_FLOOR = 2 * GB
 DISK_FOR_A_FIRST_BUILD = 15 * GB
 """The estimate for a caller that does not say what it builds."""
 
-# Unpacked sizes in GB, rounded up from docs/figures.md.
-IMAGE_GB = {"cpu": 5.5, "cuda": 9.6}
 TEST_TOOLS_GB = 3
 WORKING_SPACE_GB = 4
 # The containerd store keeps each layer compressed as well as unpacked.
@@ -31,7 +30,9 @@ CONTAINERD_ROOT = Path("/var/lib/containerd")
 
 def first_build_needs(engine: Engine, request: Request) -> int:
     """The bytes that the request takes on an engine with nothing cached."""
-    images = IMAGE_GB[request.device] + TEST_TOOLS_GB * bool({"vllm-test", "vllm-dev"} & set(request.targets))
+    images = DEVICES[request.device].size_gb + TEST_TOOLS_GB * bool(
+        {"vllm-test", "vllm-dev"} & set(request.targets)
+    )
     factor = CONTAINERD_FACTOR if uses_containerd_store(engine) else 1
     return math.ceil(images * factor + WORKING_SPACE_GB) * GB
 
@@ -81,6 +82,7 @@ def check_disk(engine: Engine, request: Request | None = None) -> None:
         raise UserError(
             f"Only {free / GB:.1f} GB are free in {folder}. {advice}",
             f"Free some space (`docker system df` shows what Docker holds), or choose a larger disk with {setting}.",
+            code="disk-full",
         )
     if free < needed:
         ui.warn(f"{free / GB:.1f} GB are free in {folder}. {advice}")

@@ -61,11 +61,12 @@ class Log:
 def _title(header: str) -> str:
     if not (stage := re.match(r"\[(?:\S+/\S+ )?([\w-]+) +\d+/\d+\] (\w+)", header)):
         return header[:60]
-    if "vllm_tools.build.install" in header and (part := re.search(r"source=/plan/([\w-]+)", header)):
-        return f"install {part[1]}"
-    if header.endswith("RUN vllm-gate"):
+    if "RUN vllm-gate" in header:
         return "gate"
-    return stage[1] + (" (Debian packages)" if "/packages.txt" in header else "")
+    command = re.search(r" /step/([\w.-]+)(?: (install|\w[\w-]*$))?", header)
+    if command and command[1] == "apt.sh":
+        return f"{stage[1]} (Debian packages)"
+    return " ".join(filter(None, command.groups())) if command else stage[1]
 
 
 def _new_log() -> Log:

@@ -4,24 +4,40 @@ import hashlib
 import os
 import platform
 import re
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import quote
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from vllm_images import paths
-from vllm_images.build.request import Request, dockerfile_default, one_of
+from vllm_images import offline, paths
+from vllm_images.build.request import DEVICES, Request, bad_option, dockerfile_default
 from vllm_images.build.sources import choose_sources
 from vllm_images.engine import ARCH_NAMES, is_remote
 from vllm_images.errors import UserError
 from vllm_images.network import Network, redact, require_http, split_credentials
+from vllm_tools.build.index import sha256
 from vllm_tools.kernels import EXTENSIONS, native_isa
-from vllm_tools.plan.choices import MACHINES, Choices, choose
+from vllm_tools.plan.choices import Choices, choose
 from vllm_tools.plan.pins import read_release
-from vllm_tools.plan.wheelhouse import read_wheelhouse
+from vllm_tools.plan.wheelhouse import nested_wheels, read_wheelhouse
+from vllm_tools.spec.debian import listed_packages
+from vllm_tools.spec.devices import one_of
+from vllm_tools.spec.options import OPTIONS, options_of, settle
+from vllm_tools.spec.platform import MACHINES
+from vllm_tools.spec.requirements import Pin
 
-HOSTS = {"cpu": ("TORCH_INDEX", "VLLM_INDEX", "GITHUB_MIRROR"), "cuda": ("FLASHINFER_INDEX",)}
-PASSED_ON = ("BASE_IMAGE", "GATE_WAIVE")
+# The mirrors that only some devices use, and the variables that are passed on as they are.
+HOSTS = {
+    device: tuple(
+        option.argument
+        for option in options_of(device)
+        if option.argument.endswith(("_INDEX", "_MIRROR")) and option.devices != DEVICES
+    )
+    for device in DEVICES
+}
+PASSED_ON = tuple(option.argument for option in OPTIONS if option.plain and not option.flag)
 
 
 @dataclass(frozen=True)
@@ -40,6 +56,28 @@ class Recipe:
             defaults.append(f"{target}:{release}-{device}-pypi")  # docker-bake.hcl gives this name too.
         return self.request.tags or defaults
 
+    @property
+    def debian_left_out(self) -> list[str]:
+        """The optional Debian packages that the offline folder was fetched without."""
+        if not self.request.offline:
+            return []
+        held = offline.Folder(self.request.offline).manifest.get("debian_packages", [])
+        listed = listed_packages(paths.CONTEXT / "requirements/debian/runtime.txt")
+        return [name for name, optional in listed.items() if optional and name not in held]
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Those that a Dockerfile cannot work out from its arguments."""
+        patches = sorted(Path(self.contexts["patches"]).iterdir()) if self.request.patches else []
+        labels = {
+            "vllm-images.modified": "yes" if self.request.source or patches else "",
+            "vllm-images.patches": " ".join(
+                f"{quote(patch.name)}=sha256:{sha256(patch)}" for patch in patches
+            ),
+            "vllm-images.debian-left-out": ",".join(self.debian_left_out),
+        }
+        return {name: value for name, value in labels.items() if value}
+
 
 def _locks(request: Request, release: str) -> Path:
     if request.offline:
@@ -49,12 +87,15 @@ def _locks(request: Request, release: str) -> Path:
     raise UserError(
         f"vLLM {release} has no lock. Locked releases: {', '.join(paths.locked_releases())}.",
         f"Choose one of those, or run `vllm-images lock {release}`.",
+        code="no-lock",
     )
 
 
 def _architecture(request: Request, machine: str) -> str:
     if request.platform:
-        return one_of("platform", request.platform, ("linux/amd64", "linux/arm64")).removeprefix("linux/")
+        return one_of("platform", request.platform, [f"linux/{name}" for name in MACHINES]).removeprefix(
+            "linux/"
+        )
     return one_of("architecture", ARCH_NAMES.get(machine, machine.lower()), tuple(MACHINES))
 
 
@@ -76,12 +117,12 @@ def _additions(requirements: list[str]) -> str:
         try:
             Requirement(text)
         except InvalidRequirement as error:
-            raise UserError(
+            raise bad_option(
                 f"--with {redact(text)!r} is not a requirement.",
                 "Write it as in requirements.txt, such as 'timm>=1'. A local wheel goes in --wheelhouse.",
             ) from error
         if redact(text) != text:
-            raise UserError(f"--with {redact(text)!r} holds credentials.", "Move them to ~/.netrc.")
+            raise bad_option(f"--with {redact(text)!r} holds credentials.", "Move them to ~/.netrc.")
     return "\n".join(sorted(requirements))
 
 
@@ -97,6 +138,38 @@ def _patch_folder(patches: list[Path]) -> Path:
     return folder
 
 
+def _wheelhouse_context(folder: Path, wheels: dict[str, Pin]) -> Path:
+    """A context holds a link, and not its target. So a folder with links is replaced by one with the wheels."""
+    if not any(Path(pin.url).is_symlink() for pin in wheels.values()):
+        return folder
+    copy = paths.state_dir() / "wheelhouses" / hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
+    shutil.rmtree(copy, ignore_errors=True)
+    copy.mkdir(parents=True)
+    for pin in wheels.values():
+        shutil.copy2(pin.url, copy)
+    return copy
+
+
+def wheelhouse_warnings(folder: Path) -> list[str]:
+    if nested := nested_wheels(folder):
+        return [
+            f"--wheelhouse {folder} has wheels in subfolders, which are not used: {', '.join(nested[:3])}"
+        ]
+    return [] if any(folder.glob("[!.]*.whl")) else [f"--wheelhouse {folder} holds no wheel."]
+
+
+def _plain_options(request: Request) -> tuple[dict[str, str], dict[str, Path | None]]:
+    """The build arguments and the contexts that take a flag's value as it is."""
+    arguments, folders = {}, {}
+    for option in options_of(request.device):
+        value = request.value(option) if option.plain else None
+        if value and option.context:
+            folders[option.context] = value
+        elif value:
+            arguments[option.argument] = option.values[-1] if value is True else value
+    return arguments, folders
+
+
 def _hosts(device: str, network: Network) -> tuple[dict[str, str], Network]:
     """The mirrors that the environment names, with their logins moved into the network's netrc."""
     hosts = {}
@@ -110,7 +183,7 @@ def _hosts(device: str, network: Network) -> tuple[dict[str, str], Network]:
 
 def _passed_on() -> dict[str, str]:
     if re.search(r"@(?!sha\d+:\w+$)", os.environ.get("BASE_IMAGE", "")):
-        raise UserError(
+        raise bad_option(
             "BASE_IMAGE holds credentials, or a malformed digest.",
             "Set it to NAME:TAG or NAME@sha256:DIGEST, and run `docker login` for its registry.",
         )
@@ -127,37 +200,40 @@ def make_recipe(
     remember: bool = True,
 ) -> Recipe:
     """`remote` says that another machine runs the build. Without `remember`, later builds are not affected."""
-    device = request.device
+    device = one_of("device", request.device, DEVICES)
     arch = _architecture(request, machine)
     wheelhouse = read_wheelhouse(request.wheelhouse, MACHINES[arch]) if request.wheelhouse else {}
     mirrors, network = _hosts(device, network)
-    if device == "cuda":
-        hosts = mirrors
-        arguments = {
-            "RELEASE": request.release or dockerfile_default(device, "RELEASE"),
-            "TRITON_KERNELS": "wheelhouse" if request.override_triton_kernels else "vendored",
-            "FLASHINFER_KERNELS": "yes" if request.flashinfer_kernels else "no",
-        }
-    else:
-        hosts = {name: dockerfile_default(device, name) for name in ("TORCH_INDEX", "VLLM_INDEX")} | mirrors
-        release = request.release or dockerfile_default(device, "RELEASE", "upstream")
+    defaults = settle(device, arch, {})
+    hosts = {name: defaults[name] for name in HOSTS[device] if defaults[name]} | mirrors
+    arguments, folders = _plain_options(request)
+    release = request.release or defaults["RELEASE"]
+    if device == "cpu":
         sources = request.sources
         if sources == "auto":
             facts = read_release(_locks(request, release), release)
             sources = choose_sources(network, hosts, facts, remember) if arch == "amd64" else "upstream"
-        triton_cpu = "triton" in wheelhouse or (sources, arch) == ("upstream", "amd64")
-        if sources == "pypi" and not triton_cpu:
-            release = request.release or dockerfile_default(device, "RELEASE", "pypi")
+        triton_cpu = (
+            "triton" in wheelhouse or settle(device, arch, {"SOURCES": sources})["TRITON_CPU"] == "yes"
+        )
+        if not triton_cpu:
+            release = request.release or dockerfile_default(device, "RELEASE", sources)
         compiled = "vllm" not in wheelhouse and (sources == "pypi" or compile_kernels or bool(request.onednn))
-        arguments = {
-            "RELEASE": release,
+        arguments |= {
             "SOURCES": sources,
             "KERNELS": "compiled" if compiled else "prebuilt",
             "CPU_ISA": _cpu_isa(request, compiled, remote),
             "TRITON_CPU": "yes" if triton_cpu else "no",
+            "ONEDNN_WORKAROUND": "no" if request.onednn else "",
         }
-    arguments |= {"EXTRAS": ",".join(sorted(set(request.extras))), "WITH": _additions(request.additions)}
-    locks = _locks(request, arguments["RELEASE"])
+    arguments |= {
+        "RELEASE": release,
+        "VLLM_VERSION": wheelhouse["vllm"].version.partition("+")[0] if "vllm" in wheelhouse else "",
+        "EXTRAS": ",".join(sorted(set(request.extras))),
+        "WITH": _additions(request.additions),
+    }
+    arguments = {name: value for name, value in arguments.items() if value}
+    locks = _locks(request, release)
     choices = choose(arguments | {"DEVICE": device, "TARGETARCH": arch}, locks, wheelhouse)
 
     arguments |= _passed_on()
@@ -167,12 +243,10 @@ def make_recipe(
             "DEBIAN_MIRROR": network.debian_mirror or "",
             "DEBIAN_SECURITY_MIRROR": network.debian_security_mirror or "",
         }
-    folders = {
+    folders |= {
         "locks": None if locks == paths.CONTEXT / "requirements" else locks,
-        "wheelhouse": request.wheelhouse,
-        "source": request.source,
+        "wheelhouse": request.wheelhouse and _wheelhouse_context(request.wheelhouse, wheelhouse),
         "patches": _patch_folder(request.patches) if request.patches else None,
-        "onednn-source": request.onednn,
         "offline": request.offline,
     }
     contexts = {name: str(folder.resolve()) for name, folder in folders.items() if folder}

@@ -1,15 +1,30 @@
-"""What the user asked to build, and the Dockerfiles' own defaults."""
+"""What the user asked to build."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from vllm_images import paths
 from vllm_images.errors import UserError
+from vllm_tools.spec import devices
+from vllm_tools.spec.devices import IMAGE_TARGETS, WHEEL_TARGET, device_named, one_of
+from vllm_tools.spec.options import OPTIONS, Option, settle
 
-DEVICES = ("cpu", "cuda")
-IMAGE_TARGETS = ("vllm-openai", "vllm-test", "vllm-dev")
-WHEEL_TARGET = "vllm-wheel"
+__all__ = [
+    "DEVICES",
+    "IMAGE_TARGETS",
+    "WHEEL_TARGET",
+    "Request",
+    "dockerfile",
+    "dockerfile_default",
+    "one_of",
+]
+
+DEVICES = tuple(devices.DEVICES)
+
+
+def bad_option(cause: str, fix: str) -> UserError:
+    return UserError(cause, fix, code="bad-option")
 
 
 @dataclass
@@ -41,62 +56,47 @@ class Request:
     cache_to: list[str] = field(default_factory=list)
     verbose: bool = False
     more_tags: list[str] = field(default_factory=list)
+    more: dict[str, Any] = field(default_factory=dict)
+    """The plain options that have no field here, by name, such as {"user": "root"}."""
 
     @property
     def tags(self) -> list[str]:
         """Every name that the user gave the image."""
         return list(dict.fromkeys(filter(None, [self.tag, *self.more_tags])))
 
+    def value(self, option: Option) -> Any:
+        """What the user gave for the option's flag."""
+        return getattr(self, option.name, None) or self.more.get(option.name)
+
     def check(self) -> None:
-        cpu = self.device == "cpu"
-        one_of("device", self.device, DEVICES)
-        one_of("sources", self.sources, ("auto", "upstream", "pypi"))
+        device = device_named(self.device)
+        one_of("sources", self.sources, ("auto", *reversed(devices.DEVICES["cpu"].variants)))
         for target in self.targets:
-            one_of(f"{self.device} target", target, (*IMAGE_TARGETS, WHEEL_TARGET) if cpu else IMAGE_TARGETS)
+            one_of(f"{self.device} target", target, device.targets)
         if self.tags and (len(self.targets) > 1 or WHEEL_TARGET in self.targets):
-            raise UserError("--tag names one image.", "Give it with one image target at a time.")
+            raise bad_option("--tag names one image.", "Give it with one image target at a time.")
         if self.push and not self.tags:
-            raise UserError("--push needs to know where to.", "Add --tag REGISTRY/NAME:TAG.")
+            raise bad_option("--push needs to know where to.", "Add --tag REGISTRY/NAME:TAG.")
         if self.offline and self.refresh:
-            raise UserError(
+            raise bad_option(
                 "An offline folder has no updates to take.", "Run `vllm-images fetch --refresh` first."
             )
-        other_device = (
-            {
-                "--flashinfer-kernels": self.flashinfer_kernels,
-                "--override-triton-kernels": self.override_triton_kernels,
-            }
-            if cpu
-            else {"--cpu-isa": self.cpu_isa, "--onednn": self.onednn}
-        )
-        if given := [flag for flag, value in other_device.items() if value]:
-            raise UserError(
-                f"{given[0]} does not apply to the {self.device} image.", "Leave it out, or change --device."
-            )
-        self._check_paths()
-
-    def _check_paths(self) -> None:
-        folders = {
-            "--wheelhouse": (self.wheelhouse, "."),
-            "--source": (self.source, "vllm/__init__.py"),
-            "--onednn": (self.onednn, "CMakeLists.txt"),
-        }
-        for flag, (folder, landmark) in folders.items():
-            if folder and not folder.is_dir():
-                raise UserError(f"{flag} {folder} is not a folder.", "Check the path.")
-            if folder and not (folder / landmark).exists():
-                raise UserError(
-                    f"{flag} {folder} has no {landmark}.", "Name the top folder of the source tree."
-                )
         for patch in self.patches:
             if not patch.is_file():
-                raise UserError(f"--patch {patch} is not a file.", "Check the path.")
-
-
-def one_of(what: str, value: str, allowed: tuple[str, ...]) -> str:
-    if value not in allowed:
-        raise UserError(f"Unknown {what} {value!r}.", f"Choose from: {', '.join(allowed)}.")
-    return value
+                raise bad_option(f"--patch {patch} is not a file.", "Check the path.")
+        # SOURCES may stand in the environment for every build, whatever its device.
+        for option in (each for each in OPTIONS if each.argument != "SOURCES" and self.value(each)):
+            flag, value = option.flag.partition(" ")[0], self.value(option)
+            if self.device not in option.devices:
+                raise bad_option(
+                    f"{flag} does not apply to the {self.device} image.", "Leave it out, or change --device."
+                )
+            if option.context and option.plain and not value.is_dir():
+                raise bad_option(f"{flag} {value} is not a folder.", "Check the path.")
+            if option.landmark and not (value / option.landmark).exists():
+                raise bad_option(
+                    f"{flag} {value} has no {option.landmark}.", "Name the top folder of the source tree."
+                )
 
 
 def dockerfile(device: str) -> Path:
@@ -104,6 +104,5 @@ def dockerfile(device: str) -> Path:
 
 
 def dockerfile_default(device: str, argument: str, case: str = "") -> str:
-    """Versions and hosts are written in the Dockerfiles only. `case` picks from a `${NAME/case/value}` line."""
-    pattern = rf"^ARG {argument}=\$\{{\w+/{case}/(.+)\}}$" if case else rf"^ARG {argument}=(.+)$"
-    return str(re.findall(pattern, dockerfile(device).read_text(), re.MULTILINE)[0])
+    """A build argument's default on amd64. `case` is a value of SOURCES."""
+    return settle(device, "amd64", {"SOURCES": case} if case else {})[argument]

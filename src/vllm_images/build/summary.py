@@ -20,6 +20,11 @@ def limits(recipe: Recipe) -> list[str]:
         found.append(
             "Missing: FlashInfer's prebuilt kernels, so the first start compiles. --flashinfer-kernels adds them."
         )
+    if lacking := recipe.debian_left_out:
+        found.append(
+            f"Missing: {', '.join(lacking)}, which the offline folder lacks. "
+            "Run `vllm-images fetch` on the folder again to add them."
+        )
     found += [
         f"Missing: {name}: {reason}."
         for name, reason in choices.facts()["left_out"].items()

@@ -4,15 +4,15 @@ import difflib
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urljoin
+from urllib.parse import urldefrag, urljoin
 
 import httpx
 from packaging.utils import parse_sdist_filename
 from packaging.version import Version
 
-from vllm_images import paths
+from vllm_images import downloads, paths
 from vllm_images.errors import UserError
-from vllm_images.network import Network, explain
+from vllm_images.network import Network
 from vllm_tools.build.index import anchors, file_name, sha256
 
 _JSON = "application/vnd.pypi.simple.v1+json"
@@ -41,13 +41,10 @@ class Index:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._url = f"{network.index_url.rstrip('/')}/vllm/"
+        with network.client() as client:
+            response = downloads.page(client, self._url, f"{_JSON}, text/html;q=0.5")
         try:
-            with network.client() as client:
-                accept = {"Accept": f"{_JSON}, text/html;q=0.5"}
-                response = client.get(self._url, headers=accept)
-                self._files = _files(response.raise_for_status())
-        except httpx.HTTPError as error:
-            raise explain(self._url, error) from error
+            self._files = _files(response)
         except (ValueError, KeyError, TypeError):
             self._files = []
         self._sdists: dict[Version, File] = {}
@@ -86,23 +83,12 @@ class Index:
         if target.is_file() and sha256(target) == file.sha256:
             return target
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            partial = Path(scratch, target.name)
-            try:
-                with (
-                    self._network.client() as client,
-                    client.stream("GET", file.url) as response,
-                    partial.open("wb") as out,
-                ):
-                    out.writelines(response.raise_for_status().iter_bytes())
-            except httpx.HTTPError as error:
-                raise explain(file.url, error) from error
-            if (found := sha256(partial)) != file.sha256:
-                raise UserError(
-                    f"{file.filename} arrived with sha256 {found}, but the index lists {file.sha256}.",
-                    "Run the command again. If it happens twice, the mirror's copy is damaged.",
-                )
-            partial.replace(target)
+        # In a folder of its own, because another command may be downloading the same file.
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch, self._network.client() as client:
+            downloads.save(
+                client, f"{urldefrag(file.url).url}#sha256={file.sha256}", Path(scratch, target.name)
+            )
+            Path(scratch, target.name).replace(target)
         return target
 
     def _hashed(self, file: File) -> File:

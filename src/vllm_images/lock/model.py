@@ -4,10 +4,11 @@ from collections.abc import Collection
 from typing import Any
 
 from vllm_tools.spec import requirements
-from vllm_tools.spec.devices import TORCH_FAMILY, VARIANTS, Variant
-from vllm_tools.spec.platform import ARCHES, PYTHON_VERSION
+from vllm_tools.spec.devices import TORCH_FAMILY as TORCH_FAMILY
+from vllm_tools.spec.devices import VARIANTS, Variant
+from vllm_tools.spec.platform import ARCHES as ARCHES
+from vllm_tools.spec.platform import PYTHON_VERSION
 
-__all__ = ["ARCHES", "TORCH_FAMILY"]
 Row, ROWS, PYTHON = Variant, VARIANTS, PYTHON_VERSION
 
 # The newest platform that uv can resolve for and that the image's C library runs.

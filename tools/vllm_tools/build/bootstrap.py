@@ -1,4 +1,4 @@
-"""Makes the empty environment, and installs uv from its hashed requirement with Debian's pip."""
+"""Makes the user and the empty environment, and installs uv from its hashed requirement with Debian's pip."""
 
 import os
 import shutil
@@ -29,9 +29,12 @@ def main() -> None:
         options.append("--use-deprecated=legacy-certs")
         environment = os.environ | {"PYTHONPATH": index.pip_wheel()}
         if subprocess.run([*pip, *options, "-r", sys.argv[1]], env=environment).returncode:
-            raise errors.ToolError("pip could not install uv", "see pip's message above")
+            raise errors.ToolError("pip could not install uv", "see pip's message above", code="step-failed")
         shutil.move(Path(scratch, "bin/uv"), "/usr/local/bin/uv")
     subprocess.run(["uv", "--version"], check=True)
+    with open("/etc/passwd", "a") as users:
+        users.write("vllm:x:2000:0:vLLM:/home/vllm:/bin/bash\n")
+    subprocess.run(["install", "--directory", "--mode=1777", "/cache", "/home/vllm"], check=True)
 
 
 if __name__ == "__main__":

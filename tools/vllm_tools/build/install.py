@@ -1,7 +1,7 @@
-"""Installs the slice mounted at /slice: no resolver, every file hashed, one uv run per host."""
+"""Installs the pins of one layer: no resolver, every file hashed, one uv run per host."""
 
-import json
 import subprocess
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,18 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from vllm_tools import errors
-from vllm_tools.build import LOCK_DIR, VENV, index, network
+from vllm_tools.build import LOCK_DIR, STEP, VENV, index, network, read_slice
 from vllm_tools.build.bytecode import compile_files
 from vllm_tools.build.record import SITE, Record
 from vllm_tools.build.slim import slim
 
-SLICE = Path("/slice")
+SLICE = STEP
 
 
 def uv_install(*arguments: str | Path) -> None:
     command = ["uv", "pip", "install", "--python", VENV / "bin/python", "--no-config", "--no-deps"]
     if subprocess.run([*map(str, command), "--no-build-isolation", *map(str, arguments)]).returncode:
-        raise errors.ToolError("uv could not install the locked files", "see uv's message above")
+        raise errors.ToolError(
+            "uv could not install the locked files", "see uv's message above", code="step-failed"
+        )
 
 
 @contextmanager
@@ -54,14 +56,17 @@ def _source_options(pin: dict[str, Any], scratch: Path) -> tuple[str, ...]:
             pin["hashes"] = [index.sha256(wheel)]
             return "--no-index", "--find-links", str(scratch)
         case _ if network.OFFLINE_WHEELS.is_dir():
-            return "--no-index", "--find-links", str(network.OFFLINE_WHEELS)
+            return ("--no-index",)  # UV_FIND_LINKS names the folder's wheels.
         case "index":
             return "--default-index", pin["url"]
     return ()
 
 
 def main() -> None:
-    plan = json.loads((SLICE / "slice.json").read_text())
+    plan = read_slice()
+    if sys.argv[1:] not in ([], [plan["name"]]):
+        cause = f"this step is to install {sys.argv[1]}, and mounts the plan for {plan['name']}"
+        raise errors.ToolError(cause, "correct the Dockerfile", code="bad-dockerfile")
     if not plan["pins"]:
         return
     network.configure()

@@ -1,11 +1,12 @@
 """Turns a build's secrets and arguments into the variables that uv, pip and urllib read."""
 
 import atexit
+import json
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from vllm_tools.errors import ToolError
 
@@ -16,12 +17,27 @@ OFFLINE_WHEELS = Path("/offline/wheels")
 
 def public_url(argument: str, url: str) -> str:
     """Build arguments are kept in an image's history, so a URL in one must hold no credentials."""
-    if "@" in urlsplit(url).netloc:
+    # The second case is a password with an unencoded slash.
+    if re.search(r"://([^/]*|[^/]*:(?!\d+/).*)@", url):
         raise ToolError(
             f"{argument} holds credentials, which would be stored in the image's history",
             "take them out of the URL and pass them as a netrc file: --secret id=netrc,src=FILE",
+            code="credentials-in-argument",
         )
     return url.rstrip("/")
+
+
+def offline_files() -> dict[str, str]:
+    """The name and hash of each wheel in the offline folder's manifest. No other file in the folder is used."""
+    try:
+        listed = json.loads(OFFLINE_WHEELS.with_name("manifest.json").read_bytes())["files"]
+    except (OSError, ValueError, LookupError) as error:
+        raise ToolError(
+            "the offline folder's manifest.json is missing or damaged",
+            "copy the folder again, or run `vllm-images fetch` on it",
+            code="bad-offline-folder",
+        ) from error
+    return {Path(name).name: digest for name, digest in listed.items() if name.startswith("wheels/")}
 
 
 def configure() -> None:
@@ -37,7 +53,9 @@ def configure() -> None:
     if index := public_url("PYPI_INDEX", os.environ.get("PYPI_INDEX", "")):
         os.environ.update(UV_DEFAULT_INDEX=index, PIP_INDEX_URL=index)
     if OFFLINE_WHEELS.is_dir():
-        folder = str(OFFLINE_WHEELS)
+        folder = tempfile.mkdtemp(dir=scratch)
+        for name in offline_files():
+            Path(folder, name).symlink_to(OFFLINE_WHEELS / name)
         os.environ.update(UV_OFFLINE="1", UV_FIND_LINKS=folder, PIP_NO_INDEX="1", PIP_FIND_LINKS=folder)
     os.environ.update(UV_PYTHON_DOWNLOADS="never", UV_NO_INSTALLER_METADATA="1", UV_NO_CACHE="1")
     os.environ.setdefault("UV_HTTP_TIMEOUT", "300")

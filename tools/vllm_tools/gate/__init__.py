@@ -1,7 +1,7 @@
 """The build gate: proves from files and metadata alone that an environment is what it claims to be."""
 
 from vllm_tools.findings import Finding
-from vllm_tools.gate import dependencies, files, imports, lock, torch_family, triton, triton_kernels
+from vllm_tools.gate import dependencies, files, imports, lock, plan, torch_family, triton, triton_kernels
 from vllm_tools.gate.environment import Environment
 
 CHECKS = (
@@ -10,6 +10,7 @@ CHECKS = (
     lock.check_duplicates,
     lock.check_lock,
     imports.check,
+    plan.check,
     dependencies.check,
     torch_family.check,
     triton.check,

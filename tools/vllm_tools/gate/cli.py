@@ -5,24 +5,34 @@ import sys
 import time
 
 from vllm_tools.findings import Finding, counted
-from vllm_tools.gate import run_checks
+from vllm_tools.gate import plan, run_checks
+from vllm_tools.gate.environment import Environment
 
 
 def main() -> None:
-    argparse.ArgumentParser(
+    parser = argparse.ArgumentParser(
         prog="vllm-gate",
         description="Check that this Python environment holds exactly its locked wheels, intact. "
         "Exits with 1 on any fault.",
         epilog="GATE_WAIVE: comma-separated globs, relative to site-packages, of files that may differ "
         "from their RECORD.",
-    ).parse_args()
-    enforce()
+    )
+    build = parser.add_argument_group(
+        "for this project's Dockerfiles: the labels that the image must agree with"
+    )
+    for name in plan.Labels._fields:
+        build.add_argument(f"--{name}")
+    labels = plan.Labels(**vars(parser.parse_args()))
+    if any(labels) and not all(labels):
+        parser.error("give --device, --target and --vllm together")
+    enforce(labels if any(labels) else None)
 
 
-def enforce() -> None:
+def enforce(labels: plan.Labels | None = None) -> None:
     """Run every check, print the findings, and exit with 1 if any is a fault."""
     started = time.monotonic()
-    findings = run_checks()
+    environment = Environment.current()
+    findings = run_checks(environment) + (plan.check_build(environment, labels) if labels else [])
     # Faults go last, because a failed build repeats only the last lines of its step.
     for finding in sorted(findings, key=lambda finding: finding.status == "fault"):
         print(render(finding))

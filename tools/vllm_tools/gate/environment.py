@@ -86,6 +86,7 @@ class Environment:
         """With `prefix`, this is the running Python's environment. Without it, only the folders count."""
         self.prefix = prefix
         self.search_path = search_path
+        self.image_json = image_json
         self.waivers = waivers
         self.facts: Facts | None = None
         self.lock: list[Pin] | None = None
@@ -128,9 +129,11 @@ class Environment:
 
     @property
     def device(self) -> str | None:
-        """With no image.json, vLLM's version tells: only its CUDA builds go without a label."""
-        if self.facts:
-            return self.facts.device
+        return self.facts.device if self.facts else self.vllm_device
+
+    @property
+    def vllm_device(self) -> str | None:
+        """vLLM's version tells: only its CUDA builds go without a label."""
         if not (vllm := self.installed.get("vllm")):
             return None
         labels = vllm.local.split(".")

@@ -1,5 +1,8 @@
 """triton-cpu and the generic GPU Triton share one name, and only the first runs vLLM's CPU kernels."""
 
+from importlib.metadata import PathDistribution
+
+from vllm_tools.facts import Facts
 from vllm_tools.findings import Finding
 from vllm_tools.gate.environment import Distribution, Environment
 
@@ -20,7 +23,9 @@ def check(environment: Environment) -> Finding:
         if dist.name == "triton" or dist.owns("triton/__init__.py")
     ]
     generic = [
-        f"{dist} has no CPU backend ({dist.site / 'triton'})" for dist in providers if not _is_cpu(dist)
+        f"{dist} has no CPU backend ({dist.site / 'triton'})"
+        for dist in providers
+        if not _is_cpu(dist, facts)
     ]
     if facts and facts.triton_cpu and (generic or not providers):
         summary = "triton-cpu was asked for and is not what is installed"
@@ -37,5 +42,8 @@ def check(environment: Environment) -> Finding:
     return Finding("triton", "ok", "no generic triton is installed (and no triton-cpu)")
 
 
-def _is_cpu(dist: Distribution) -> bool:
-    return "cpu" in dist.local.split(".") or dist.owns("triton/backends/cpu/")
+def _is_cpu(dist: Distribution, facts: Facts | None) -> bool:
+    """A wheel can be relabelled +cpu, so an image that has a plan must have the backend itself."""
+    plugins = PathDistribution(dist.info).entry_points.select(group="triton.backends", name="cpu")
+    by_name = "cpu" in dist.local.split(".") and not (facts and facts.built_by)
+    return by_name or bool(plugins) or dist.owns("triton/backends/cpu/")

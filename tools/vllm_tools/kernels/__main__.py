@@ -29,7 +29,9 @@ def _jobs() -> int:
 
 def _cmake(*arguments: str | Path, **variables: str) -> None:
     if subprocess.run(["cmake", *map(str, arguments)], env=CCACHE | dict(os.environ) | variables).returncode:
-        raise errors.ToolError("vLLM's CPU kernels did not compile", "see the first error above")
+        raise errors.ToolError(
+            "vLLM's CPU kernels did not compile", "see the first error above", code="compile-failed"
+        )
 
 
 def compile_kernels(source: Path, build: Path, prefix: Path, isas: list[str], library_path: str) -> None:
@@ -73,7 +75,9 @@ def main() -> None:
     parser.add_argument("--library-path", default=str(ONEDNN / "lib"), help="where libdnnl is at run time")
     options = parser.parse_args()
     if not (options.source / "CMakeLists.txt").is_file():
-        raise errors.ToolError(f"{options.source} is not a vLLM source tree", "mount a checkout there")
+        raise errors.ToolError(
+            f"{options.source} is not a vLLM source tree", "mount a checkout there", code="bad-source"
+        )
     isas = options.isa or [native_isa(Path("/proc/cpuinfo").read_text())]
     compile_kernels(options.source, options.build, options.prefix, isas, options.library_path)
 

@@ -1,1 +1,1 @@
-"""Cuts a release's locks into one slice per layer, after putting the wheelhouse's wheels in their entries' place."""
+"""Turns the build arguments, the locks and the wheelhouse into one folder for each step, and a list for the gate."""

@@ -1,7 +1,7 @@
-"""Writes /plan/<slice>/ from the build arguments in the environment. Each later step mounts only its own folder.
+"""Writes /plan from the build arguments in the environment. Each later step mounts only its own folder.
 
-python -m vllm_tools.plan               the runtime slices, the inputs of vLLM's own stages, and image.json
-python -m vllm_tools.plan TEST_LOCK     the test and dev slices
+python -m vllm_tools.plan               every step but two, image.json, and what each target must hold
+python -m vllm_tools.plan TEST_LOCK     the steps that install the test and dev locks
 """
 
 import json
@@ -9,23 +9,25 @@ import os
 import shutil
 import sys
 from collections import defaultdict
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from vllm_tools import errors
 from vllm_tools.build.network import public_url
 from vllm_tools.plan.choices import Choices, choose
-from vllm_tools.plan.pins import Pin
+from vllm_tools.plan.expected import expected_contents
 from vllm_tools.plan.slices import later_slice, optional_pins, runtime_slices
+from vllm_tools.plan.steps import DEVICE_STEPS, INSTALL, SHARED_STEPS, TOOLS, write_step
+from vllm_tools.spec.debian import installed_packages, listed_packages
+from vllm_tools.spec.devices import device_named
+from vllm_tools.spec.requirements import Pin
 
 PLAN = Path("/plan")
-SLIM = Path("/kit/slim")
+SLIM = TOOLS / "slim"
 
 
-def _write(path: Path, content: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(content if isinstance(content, str) else json.dumps(content, indent=1) + "\n")
+def _write(name: str, content: Any) -> None:
+    (PLAN / name).write_text(content if isinstance(content, str) else json.dumps(content, indent=1) + "\n")
 
 
 def _slim_rules(choices: Choices) -> dict[str, list[list[str]]]:
@@ -38,46 +40,36 @@ def _slim_rules(choices: Choices) -> dict[str, list[list[str]]]:
     return rules
 
 
-def _take_wheel(pin: Pin, folder: Path) -> Pin:
-    if pin.origin != "wheelhouse":
-        return pin
-    (folder / "wheels").mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(pin.url, folder / "wheels" / Path(pin.url).name)
-    return replace(pin, url="")
+def _entry(pin: Pin, step: str) -> dict[str, Any]:
+    """A wheelhouse wheel is copied into the step's folder."""
+    local = pin.origin == "wheelhouse"
+    if local:
+        (PLAN / step / "wheels").mkdir(exist_ok=True)
+        shutil.copyfile(pin.url, PLAN / step / "wheels" / Path(pin.url).name)
+    return {key: getattr(pin, key) for key in ("name", "version", "hashes", "origin")} | {
+        "url": "" if local else pin.url
+    }
 
 
 def _write_slices(choices: Choices, slices: dict[str, list[Pin]]) -> None:
     rules = _slim_rules(choices)
     for name, pins in slices.items():
+        write_step(INSTALL, PLAN / name)
         slim = {pin.name: rules[pin.name] for pin in pins if pin.name in rules and pin.origin == "pypi"}
-        entries = [asdict(_take_wheel(pin, PLAN / name)) for pin in pins]
-        _write(PLAN / name / "slice.json", {"name": name, "pins": entries, "slim": slim})
+        _write(
+            f"{name}/slice.json", {"name": name, "pins": [_entry(pin, name) for pin in pins], "slim": slim}
+        )
 
 
-def _write_vllm(choices: Choices, runtime: dict[str, str]) -> None:
-    release = choices.release
-    _write(PLAN / "sdist/slice.json", release["sdist"])
-    if own := choices.wheelhouse.get("vllm"):
-        _take_wheel(own, PLAN / "vllm-download")
-        download: dict[str, str] = {"origin": "wheelhouse"}
-    elif choices.vllm_origin == "index":
-        index = f"{public_url('VLLM_INDEX', os.environ['VLLM_INDEX'])}/{release['release']}/cpu"
-        download = {
-            "origin": "index",
-            "url": index,
-            "version": f"{release['release']}+cpu",
-            "arch": choices.arch,
-        }
-    else:
-        download = {"origin": "pypi", **release["wheels"][choices.arch]}
-    _write(PLAN / "vllm-download/slice.json", download)
-    _write(PLAN / "kernels/isa.txt", " ".join(choices.cpu_isa))
-    keys = ("device", "release", "arch", "left_out")
-    vllm = {key: choices.facts()[key] for key in keys} | {
-        "kernels": choices.kernels,
-        "origin": download["origin"],
-    }
-    _write(PLAN / "vllm/slice.json", vllm | {"runtime": runtime})
+def _vllm_download(choices: Choices) -> dict[str, Any]:
+    if choices.vllm_origin == "wheelhouse":
+        return _entry(choices.wheelhouse["vllm"], "vllm-download")
+    if choices.vllm_origin == "index":
+        index = (
+            f"{public_url('VLLM_INDEX', choices.arguments['VLLM_INDEX'])}/{choices.release['release']}/cpu"
+        )
+        return {"origin": "index", "url": index, "version": choices.vllm_version, "arch": choices.arch}
+    return {"origin": "pypi", **choices.release["wheels"][choices.arch]}
 
 
 def main() -> None:
@@ -86,17 +78,40 @@ def main() -> None:
         locks = {"test": Path(sys.argv[1]), "dev": choices.lock_folder / "dev.txt"}
         _write_slices(choices, {name: later_slice(choices, lock) for name, lock in locks.items()})
         return
-    slices = runtime_slices(choices, os.environ)
+
+    steps = SHARED_STEPS | {name: DEVICE_STEPS[name] for name in device_named(choices.device).steps}
+    for name, step in steps.items():
+        write_step(step, PLAN / name)
+    slices = runtime_slices(choices, choices.arguments)
     _write_slices(choices, slices)
-    installed = {pin.name: pin.version for pins in slices.values() for pin in pins}
-    _write_vllm(choices, installed)
-    _write(PLAN / "image.json", choices.facts())
-    _write(PLAN / "with/image.json", choices.facts())
-    _write(PLAN / "with/with.txt", os.environ.get("WITH", "") + "\n")
-    later = [
-        pin for name, pin in optional_pins(choices).items() if name not in installed and name != "triton"
-    ]
-    _write(PLAN / "with/pins.txt", "".join(f"{pin.name}=={pin.version}\n" for pin in later))
+    runtime = [pin for pins in slices.values() for pin in pins]
+    versions = {pin.name: pin.version for pin in runtime}
+
+    listed = {path.stem: listed_packages(path) for path in (TOOLS / "debian").glob("*.txt")}
+    lacking = {name for name, optional in listed["runtime"].items() if optional} - installed_packages()
+    debian = {name: [each for each in packages if each not in lacking] for name, packages in listed.items()}
+    for target, contents in expected_contents(choices, runtime, debian).items():
+        _write(f"{target}.json", contents)
+
+    facts = choices.facts()
+    vllm = {key: facts[key] for key in ("device", "release", "arch", "left_out")}
+    vllm |= {"kernels": choices.kernels, "origin": choices.vllm_origin, "runtime": versions}
+    inputs = {
+        "sdist": choices.release["sdist"],
+        "vllm-download": _vllm_download(choices),
+        "source": vllm,
+        "wheel": vllm,
+        "kernels": {"isa": choices.cpu_isa, "workaround": choices.arguments.get("ONEDNN_WORKAROUND")},
+        "model-infos": {"cross_built": choices.cross_built},
+    }
+    for name in inputs.keys() & steps.keys():
+        _write(f"{name}/slice.json", inputs[name])
+    for name in ("image.json", "with/image.json", "tools/image.json"):
+        _write(name, facts | {"debian_left_out": sorted(lacking)})
+    later = (pin for name, pin in optional_pins(choices).items() if name not in (*versions, "triton"))
+    _write("with/pins.txt", "".join(f"{pin.name}=={pin.version}\n" for pin in later))
+    _write("with/with.txt", choices.arguments["WITH"] + "\n")
 
 
-errors.run(main)
+if __name__ == "__main__":
+    errors.run(main)

@@ -1,22 +1,20 @@
 """A build's arguments, checked against the release and the wheelhouse before anything large is downloaded."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vllm_tools.errors import ToolError
 from vllm_tools.kernels import EXTENSIONS
-from vllm_tools.plan.pins import Pin, read_lock, read_release
+from vllm_tools.plan.pins import read_release
 from vllm_tools.plan.wheelhouse import read_wheelhouse
-
-MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
-
-
-def _one_of(what: str, value: str, allowed: Collection[str]) -> str:
-    if value not in allowed:
-        raise ToolError(f"unknown {what} {value!r}", f"choose from: {', '.join(allowed)}")
-    return value
+from vllm_tools.spec.devices import device_named, one_of
+from vllm_tools.spec.options import settle
+from vllm_tools.spec.platform import MACHINES as MACHINES
+from vllm_tools.spec.requirements import Pin, read_lock
+from vllm_tools.spec.version import VERSION
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,9 @@ class Choices:
     triton_cpu: bool
     triton_kernels: str
     extras: list[str]
+    arguments: dict[str, str] = field(default_factory=dict)
+    """Every build argument of the device, with its default where none was given."""
+    cross_built: bool = False
 
     @property
     def x86_cpu(self) -> bool:
@@ -44,6 +45,12 @@ class Choices:
             return "wheelhouse"
         return "index" if (self.device, self.kernels) == ("cpu", "prebuilt") else "pypi"
 
+    @property
+    def vllm_version(self) -> str:
+        if own := self.wheelhouse.get("vllm"):
+            return own.version
+        return "+".join(filter(None, (self.release["release"], device_named(self.device).version_label)))
+
     def facts(self) -> dict[str, Any]:
         """The content of image.json."""
         # The list is for both architectures: what the tests install on this one is not left out.
@@ -53,6 +60,7 @@ class Choices:
         left_out = {name: reason for name, reason in listed.items() if name not in present}
         return {
             "format": 1,
+            "vllm_images": VERSION,
             "device": self.device,
             "release": self.release["release"],
             "sources": self.sources,
@@ -70,61 +78,79 @@ class Choices:
 
 def choose(arguments: Mapping[str, str], locks: Path, wheelhouse: dict[str, Pin] | Path) -> Choices:
     """`arguments` are the Dockerfiles' build arguments, with DEVICE and TARGETARCH."""
-    device = arguments["DEVICE"]
-    cpu = device == "cpu"
-    arch = MACHINES[_one_of("architecture", arguments["TARGETARCH"], MACHINES)]
-    sources = _one_of("SOURCES", arguments["SOURCES"], ("upstream", "pypi")) if cpu else "pypi"
-    release = read_release(locks, arguments["RELEASE"])
-    folder = locks / arguments["RELEASE"] / (f"cpu-{sources}" if cpu else device)
+    device, docker_arch = arguments["DEVICE"], one_of("architecture", arguments["TARGETARCH"], MACHINES)
+    settled = settle(device, docker_arch, arguments)
+    arch = MACHINES[docker_arch]
+    variant = device_named(device).variants[settled.get("SOURCES", "pypi")]
+    release = read_release(locks, settled["RELEASE"])
+    folder = locks / settled["RELEASE"] / variant.name
     offered = sorted(path.stem.removeprefix("extra-") for path in folder.glob("extra-*.txt"))
-    isa = _one_of("CPU_ISA", arguments.get("CPU_ISA", "all"), ("all", *EXTENSIONS))
+    isa = settled.get("CPU_ISA", "all")
     choices = Choices(
         device=device,
-        sources=sources,
+        sources=variant.sources,
         arch=arch,
         release=release,
         lock_folder=folder,
         wheelhouse=read_wheelhouse(wheelhouse, arch) if isinstance(wheelhouse, Path) else wheelhouse,
-        kernels=_one_of("KERNELS", arguments.get("KERNELS", "prebuilt"), ("prebuilt", "compiled")),
+        kernels=settled.get("KERNELS", variant.kernels),
         cpu_isa=list(EXTENSIONS) if isa == "all" else [isa],
-        triton_cpu=cpu and _one_of("TRITON_CPU", arguments["TRITON_CPU"], ("yes", "no")) == "yes",
-        triton_kernels="none"
-        if cpu
-        else _one_of("TRITON_KERNELS", arguments["TRITON_KERNELS"], ("vendored", "wheelhouse")),
+        triton_cpu=settled.get("TRITON_CPU") == "yes",
+        triton_kernels=settled.get("TRITON_KERNELS", "none"),
         extras=sorted(
-            {
-                _one_of("extra", name, offered)
-                for name in arguments.get("EXTRAS", "").replace(",", " ").split()
-            }
+            {one_of("extra", name, offered) for name in settled["EXTRAS"].replace(",", " ").split()}
         ),
+        arguments=settled,
+        cross_built=arguments.get("BUILDARCH", docker_arch) != docker_arch,
     )
-    if cpu:
-        _check_kernels(choices)
-        _check_triton(choices)
-    elif ("triton-kernels" in choices.wheelhouse) != (choices.triton_kernels == "wheelhouse"):
-        raise ToolError(
+    for check in (*_DEVICE_CHECKS[device], _check_user):
+        check(choices)
+    if "VLLM_VERSION" in arguments:
+        _check_version(choices)
+    return choices
+
+
+def _conflict(cause: str, fix: str) -> ToolError:
+    return ToolError(cause, fix, code="conflicting-options")
+
+
+def _check_user(choices: Choices) -> None:
+    if not re.fullmatch(r"root|vllm|\d+(:\d+)?", user := choices.arguments["IMAGE_USER"], re.ASCII):
+        raise ToolError(f"the image has no user {user!r}", "give root, vllm or UID[:GID]", code="bad-option")
+
+
+def _check_version(choices: Choices) -> None:
+    version = choices.vllm_version.partition("+")[0]
+    if (label := choices.arguments["VLLM_VERSION"]) != version:
+        raise _conflict(
+            f"the image would be labelled {label}, and hold vLLM {version}", f"set VLLM_VERSION={version}"
+        )
+
+
+def _check_triton_kernels(choices: Choices) -> None:
+    if ("triton-kernels" in choices.wheelhouse) != (choices.triton_kernels == "wheelhouse"):
+        raise _conflict(
             "a triton_kernels wheel in the wheelhouse would shadow vLLM's own copy, "
             "so the wheel and TRITON_KERNELS=wheelhouse go together",
             "give both (--override-triton-kernels) or neither; PyPI's triton-kernels is an unrelated project",
         )
-    return choices
 
 
 def _check_kernels(choices: Choices) -> None:
     own_wheel = "vllm" in choices.wheelhouse
     if choices.arch != "x86_64" and (choices.kernels == "compiled" or choices.sources == "pypi"):
-        raise ToolError(
+        raise _conflict(
             "on aarch64 vLLM's kernels need Arm's Compute Library, which PyPI and Debian do not have",
             "use the upstream sources and their prebuilt kernels, or put your own vLLM wheel in the wheelhouse",
         )
     if choices.kernels == "compiled" and own_wheel:
-        raise ToolError(
+        raise _conflict(
             "the wheelhouse has a vLLM wheel, so nothing is to be compiled", "set KERNELS=prebuilt"
         )
     if choices.kernels == "prebuilt" and choices.sources == "pypi" and not own_wheel:
-        raise ToolError("PyPI has no CPU wheel of vLLM", "set KERNELS=compiled, or put one in the wheelhouse")
+        raise _conflict("PyPI has no CPU wheel of vLLM", "set KERNELS=compiled, or put one in the wheelhouse")
     if choices.kernels == "prebuilt" and len(choices.cpu_isa) == 1:
-        raise ToolError(
+        raise _conflict(
             "CPU_ISA selects what is compiled, and this build compiles nothing", "leave CPU_ISA at all"
         )
 
@@ -134,17 +160,19 @@ def _check_triton(choices: Choices) -> None:
     supplied = choices.wheelhouse.get("triton")
     supply = f"put {wanted['url']} into a folder and pass that as the wheelhouse (--wheelhouse DIR)"
     if supplied and not supplied.version.endswith("+cpu"):
-        raise ToolError(f"triton {supplied.version} in the wheelhouse is not triton-cpu", supply)
+        raise _conflict(f"triton {supplied.version} in the wheelhouse is not triton-cpu", supply)
     if supplied and not choices.triton_cpu:
-        raise ToolError(
-            "the wheelhouse has triton-cpu, but the image's label would deny it", "set TRITON_CPU=yes"
-        )
+        raise _conflict("the wheelhouse contains triton-cpu, but TRITON_CPU=no", "set TRITON_CPU=yes")
     if choices.triton_cpu and not supplied and (choices.sources == "pypi" or not choices.x86_cpu):
-        raise ToolError(
+        raise _conflict(
             "TRITON_CPU=yes, but these sources do not have triton-cpu for this architecture", supply
         )
     if choices.x86_cpu and wanted["required"] and not choices.triton_cpu:
         raise ToolError(
             f"vLLM {choices.release['release']} does not start on x86 without triton-cpu, which is not on PyPI",
             f"{supply}, or leave the release unset to get the last one that runs without it",
+            code="triton-cpu-required",
         )
+
+
+_DEVICE_CHECKS = {"cpu": (_check_kernels, _check_triton), "cuda": (_check_triton_kernels,)}

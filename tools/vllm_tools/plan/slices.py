@@ -9,27 +9,20 @@ from urllib.parse import urlsplit
 
 from vllm_tools.build.network import public_url
 from vllm_tools.plan.choices import Choices
-from vllm_tools.plan.pins import Pin, read_lock
+from vllm_tools.spec.devices import DEVICES
+from vllm_tools.spec.requirements import Pin, read_lock
 
-# The first match wins. The order of layers is the Dockerfiles'. The first two hold only what torch pins, so they
-# change only when torch does. FlashInfer moves with nearly every vLLM release, and NVIDIA's compilers seldom do.
-LAYERS = {
-    "nvidia-dnn": r"nvidia-(cudnn|cusparselt|nccl|nvshmem)-cu\d+",
-    "nvidia-math": r"nvidia-(cublas|cufft|cufile|curand|cusolver|cusparse|nvjitlink|nvtx|cuda-(cupti|nvrtc|runtime))",
-    "torch": r"torch",
-    "triton": r"triton",
-    "nvidia-compilers": r"nvidia-.*",
-    "gpu-kernels": r"(flashinfer|humming|quack|tilelang|tokenspeed|apache-tvm)(-.*)?",
-    "dependencies": r".*",
-}
+LAYERS = {name: pattern for device in DEVICES.values() for name, pattern in device.layers.items()}
 
 
 def _layer(pin: Pin, device: str) -> str:
-    layer = next(name for name, pattern in LAYERS.items() if re.fullmatch(pattern, pin.name))
-    # PyPI's torch pins its Triton, so on CUDA the two change together.
-    if pin.origin == "index" or (layer, device) == ("triton", "cuda"):
-        return "torch"
-    return "dependencies" if layer in ("nvidia-compilers", "gpu-kernels") and device == "cpu" else layer
+    """The whole +cpu torch family comes from one index, and changes together."""
+    layers = DEVICES[device].layers
+    return (
+        "torch"
+        if pin.origin == "index"
+        else next(name for name in layers if re.fullmatch(layers[name], pin.name))
+    )
 
 
 def triton_cpu_url(release: Mapping[str, Any], hosts: Mapping[str, str]) -> str:
@@ -55,15 +48,15 @@ def _runtime_pins(choices: Choices, hosts: Mapping[str, str]) -> dict[str, Pin]:
 def optional_pins(choices: Choices) -> dict[str, Pin]:
     """All that the test, dev and extra locks add to the runtime environment."""
     pins: dict[str, Pin] = {}
-    for path in sorted(choices.lock_folder.glob("*.txt")):
-        if path.name != "runtime.txt":
+    for pattern in ("dev.txt", "extra-*.txt", "test.txt"):
+        for path in sorted(choices.lock_folder.glob(pattern)):
             pins |= read_lock(path, choices.arch)
     return pins
 
 
 def runtime_slices(choices: Choices, hosts: Mapping[str, str]) -> dict[str, list[Pin]]:
     runtime = _runtime_pins(choices, hosts)
-    slices: dict[str, list[Pin]] = {name: [] for name in LAYERS}
+    slices: dict[str, list[Pin]] = {name: [] for name in DEVICES[choices.device].layers}
     for name, pin in runtime.items():
         slices[_layer(pin, choices.device)].append(choices.wheelhouse.get(name, pin))
     extras: dict[str, Pin] = {}

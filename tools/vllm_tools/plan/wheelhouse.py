@@ -11,10 +11,11 @@ from packaging.version import Version
 
 from vllm_tools.build.index import sha256
 from vllm_tools.errors import ToolError
-from vllm_tools.plan.pins import PYTHON, Pin
+from vllm_tools.spec.platform import ARCHES, GLIBC_MINOR, PYTHON, PYTHON_VERSION
+from vllm_tools.spec.requirements import Pin
 
-GLIBC_MINOR = 41  # Debian 13
-ARCHES = ("x86_64", "aarch64")
+# What browsers and download tools call a file until it is complete.
+_UNFINISHED = (".aria2", ".crdownload", ".download", ".opdownload", ".part", ".partial", ".whl.tmp")
 
 
 @cache
@@ -46,28 +47,47 @@ def fitting_wheels(filenames: Iterable[str], version: str, arch: str) -> list[st
     return [name for _, name in ranked if parse_wheel_filename(name)[1] == Version(version)]
 
 
+def _bad(cause: str, fix: str) -> ToolError:
+    return ToolError(cause, fix, code="bad-wheelhouse")
+
+
+def nested_wheels(folder: Path) -> list[str]:
+    """Wheels in subfolders, which a build does not use."""
+    paths = (path.relative_to(folder) for path in folder.glob("*/**/*.whl"))
+    return sorted(path.as_posix() for path in paths if not any(part[0] == "." for part in path.parts))
+
+
 def read_wheelhouse(folder: Path, arch: str) -> dict[str, Pin]:
-    """Wheels for the other architecture are passed over, so that one folder can serve both."""
+    """Wheels for the other architecture are skipped, so that one folder can serve both."""
     pins: dict[str, Pin] = {}
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or not path.name.endswith((".whl", ".tar.gz", ".zip")):
+    for path in sorted(folder.glob("[!.]*")):
+        where = f"{path.name} in the wheelhouse"
+        if path.name.endswith(_UNFINISHED):
+            raise _bad(f"{where} is an unfinished download", "let the download finish, or remove the file")
+        if not path.name.endswith((".whl", ".tar.gz", ".zip")):
             continue
         if not any(fit(path.name, each) is not None for each in ARCHES):
-            raise ToolError(
-                f"{path.name} in the wheelhouse is not a wheel for CPython 3.13 on Linux",
+            raise _bad(
+                f"{where} is not a wheel for CPython {PYTHON_VERSION} on Linux",
                 "supply such a wheel, under the name it was published with (`+`, not `%2B`; no ` (1)`)",
             )
         if fit(path.name, arch) is None:
             continue
-        if not zipfile.is_zipfile(path):
-            raise ToolError(
-                f"{path.name} in the wheelhouse is damaged or incomplete", "download or copy it again"
+        if not path.exists():
+            raise _bad(
+                f"{where} is a link to {path.readlink()}, which is missing or outside the build's context",
+                "correct the link. Plain `docker build` follows no link out of the folder: copy the wheel",
             )
+        if not zipfile.is_zipfile(path):
+            raise _bad(f"{where} is damaged or incomplete", "download or copy it again")
         name, version, _, _ = parse_wheel_filename(path.name)
         if name in pins:
-            raise ToolError(
-                f"the wheelhouse has two wheels of {name}: {Path(pins[name].url).name} and {path.name}",
-                "keep one of them",
-            )
+            both = f"{Path(pins[name].url).name} and {path.name}"
+            raise _bad(f"the wheelhouse has two wheels of {name}: {both}", "keep one of them")
         pins[name] = Pin(name, str(version), (sha256(path),), "wheelhouse", str(path))
+    if not any(folder.glob("[!.]*.whl")) and (nested := nested_wheels(folder)):
+        raise _bad(
+            f"the wheelhouse has wheels only in subfolders, such as {nested[0]}",
+            "name the folder that holds the wheels, or move them to its top",
+        )
     return pins

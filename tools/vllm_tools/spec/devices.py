@@ -45,6 +45,8 @@ class Device:
     name: str
     layers: dict[str, str]
     """The layer of each package in the runtime lock, by a pattern for its name. The first match wins."""
+    size_gb: float
+    """The size budget of vllm-openai, unpacked."""
     steps: tuple[str, ...]
     """The build steps that only this device has."""
     version_label: str = ""
@@ -62,6 +64,7 @@ DEVICES = {
     "cpu": Device(
         "cpu",
         layers=_NVIDIA | {"torch": "torch", "triton": "triton", "dependencies": ".*"},
+        size_gb=5.5,
         steps=("debian-build", "onednn", "kernels", "model-infos"),
         version_label="cpu",
         targets=(*IMAGE_TARGETS, WHEEL_TARGET),
@@ -76,6 +79,7 @@ DEVICES = {
             "gpu-kernels": "(flashinfer|humming|quack|tilelang|tokenspeed|apache-tvm)(-.*)?",
             "dependencies": ".*",
         },
+        size_gb=9.6,
         steps=("cuda-home", "flashinfer-kernels"),
         paths=("/usr/local/cuda/bin/nvcc",),
     ),

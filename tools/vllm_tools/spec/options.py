@@ -34,7 +34,7 @@ class Option:
 
 
 OPTIONS = (
-    Option("RELEASE", flag="--release V", help="A locked vLLM release."),
+    Option("RELEASE", flag="--release V", help="A locked vLLM release.", label="vllm-images.release"),
     Option("VLLM_VERSION", label="org.opencontainers.image.version"),
     Option("IMAGES_VERSION", default=VERSION, label="vllm-images.version"),
     Option("EXTRAS", flag="--extra NAME", help="audio, bench, ray or runai."),
@@ -125,7 +125,6 @@ OPTIONS = (
         context="offline",
         flag="--offline DIR",
         help="Build with no network from `fetch`'s folder.",
-        plain=True,
     ),
 )
 

@@ -33,6 +33,7 @@ def write_wheel(path: Path, dist_info: str, members: Members) -> None:
         raise ToolError(
             f"{path.name} would depend on {', '.join(urls)} by URL, which makes it uninstallable with uv",
             "require it by version, and put its wheel in the wheelhouse",
+            code="url-dependency",
         )
     record_name = f"{dist_info}/RECORD"
     record = io.StringIO()

@@ -38,6 +38,7 @@ def _wheel(plan: dict[str, str]) -> None:
             raise errors.ToolError(
                 f"{plan['url']} has no wheel of vllm {plan['version']} for {plan['arch']}",
                 "check VLLM_INDEX, or put a vLLM wheel in the wheelhouse",
+                code="file-missing",
             )
         index.download(files[names[0]], OUT, None)
 

@@ -4,10 +4,9 @@ import os
 from pathlib import Path
 
 from vllm_tools import errors
-from vllm_tools.build import LOCK_DIR, index, network
+from vllm_tools.build import LOCK_DIR, OUT, index, network
 from vllm_tools.build.install import precompiled, uv_install, write_lock
 from vllm_tools.build.record import SITE, Record
-from vllm_tools.wheel import OUT
 
 HEADERS = {".cu", ".cuh", ".h", ".hpp", ".inl"}
 

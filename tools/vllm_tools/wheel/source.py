@@ -1,9 +1,13 @@
-"""Writes /out/tree (the source to use), /out/native (all that the compiler sees) and /out/changes.json."""
+"""Writes the source to use into /out/tree, and the parts of it that other steps see on their own.
+
+/out/native is for the compiler, /out/image for the last layer, and /out/changes.json lists the changed Python files.
+"""
 
 import json
 from pathlib import Path
 
 from vllm_tools import errors
+from vllm_tools.build.index import sha256
 from vllm_tools.wheel import OUT, read_slice, tree
 from vllm_tools.wheel.requirements import check_lock_meets, source_requirements
 
@@ -16,10 +20,12 @@ def _refuse_native_changes(changed: list[str], device: str) -> None:
     names = ", ".join(changed[:5]) + (f" and {len(changed) - 5} more" if len(changed) > 5 else "")
     raise errors.ToolError(
         f"the prebuilt kernels cannot take your changes to {names}",
-        "set KERNELS=compiled"
-        if device == "cpu"
-        else "this image compiles no CUDA: build a wheel where a CUDA toolkit is (`uv build --wheel` in your "
-        "checkout), put it in a folder, and pass --wheelhouse DIR",
+        {
+            "cpu": "set KERNELS=compiled",
+            "cuda": "this image compiles no CUDA: build a wheel where a CUDA toolkit is (`uv build --wheel` in your "
+            "checkout), put it in a folder, and pass --wheelhouse DIR",
+        }[device],
+        code="kernels-changed",
     )
 
 
@@ -34,6 +40,10 @@ def main() -> None:
     for patch in patches:
         tree.apply_patch(patch, work)
     tree.copy_source(work, OUT / "native", tree.NATIVE)
+    (OUT / "image/examples").mkdir(parents=True)
+    tree.copy_source(work, OUT / "image", ["examples"])
+    applied = [{"name": patch.name, "sha256": sha256(patch)} for patch in patches]
+    (OUT / "image/patches.json").write_text(json.dumps(applied))
 
     changes = None
     if own_source or patches:

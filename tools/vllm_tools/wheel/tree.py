@@ -5,7 +5,7 @@ import re
 import subprocess
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from vllm_tools.errors import ToolError
 
@@ -30,7 +30,7 @@ UNFIT_PATCHES = [
 
 
 def files_under(root: Path, tops: Iterable[str] = (".",)) -> Iterator[str]:
-    """Relative paths of source files: what version control, builds and test runs leave behind is passed over."""
+    """Relative paths of source files: what version control, builds and test runs leave behind is skipped."""
 
     def is_source(path: Path) -> bool:
         top_level = path.parent == root and path.name in TOP_LEVEL_LITTER
@@ -62,6 +62,7 @@ def check_is_vllm(source: Path) -> None:
         raise ToolError(
             "the source folder has no vllm/__init__.py",
             "name the top folder of a vLLM checkout or unpacked sdist",
+            code="bad-source",
         )
 
 
@@ -84,16 +85,41 @@ def read_patch(path: Path) -> bytes:
         try:
             content = content.decode("utf-16").encode()
         except UnicodeError as error:
-            raise ToolError(f"the patch {path.name} is cut short or damaged: {error}", REDO) from error
+            raise ToolError(
+                f"the patch {path.name} is cut short or damaged: {error}", REDO, code="bad-patch"
+            ) from error
     content = content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
     return content if content.endswith(b"\n") else content + b"\n"
 
 
+def _misplaced(content: bytes, tree: Path) -> Iterator[tuple[str, str]]:
+    """`patch` puts a new file wherever its path says. Only a change to an existing file shows that the paths fit."""
+    fix = f"in the top folder of vLLM's tree, and without --relative, {REDO}"
+    headers = re.findall(r'^--- .*\n\+\+\+ "?([^\t\n"]+)', content.decode(errors="replace"), re.MULTILINE)
+    paths = [PurePosixPath(path) for path in headers]
+    new = [
+        path for path in paths if str(path) != "/dev/null" and not tree.joinpath(*path.parts[1:]).is_file()
+    ]
+    for path in new:
+        if path.is_absolute() or ".." in path.parts:
+            yield f"{path} lies outside the tree", fix
+        elif (tree / path.parent).is_dir():
+            yield f"its paths have no a/ and b/ in front: {path}", fix
+    if (
+        new
+        and new == paths
+        and not any(len(path.parts) > 2 and (tree / path.parts[1]).is_dir() for path in new)
+    ):
+        yield f"{new[0]} is in none of the tree's folders", fix
+
+
 def apply_patch(patch: Path, tree: Path) -> None:
     content = read_patch(patch)
-    for pattern, cause, fix in UNFIT_PATCHES:
-        if re.search(pattern, content, re.MULTILINE):
-            raise ToolError(f"the patch {patch.name} does not apply: {cause}", fix)
+    unfit = [
+        (cause, fix) for pattern, cause, fix in UNFIT_PATCHES if re.search(pattern, content, re.MULTILINE)
+    ]
+    for cause, fix in (*unfit, *_misplaced(content, tree)):
+        raise ToolError(f"the patch {patch.name} does not apply: {cause}", fix, code="bad-patch")
     command = [
         "patch",
         "--strip=1",
@@ -112,6 +138,7 @@ def apply_patch(patch: Path, tree: Path) -> None:
         raise ToolError(
             f"the patch {patch.name} does not apply: {details}",
             "rebase it on the release's tag and run `git diff > FILE` again, or build your checkout with --source DIR",
+            code="bad-patch",
         )
 
 
@@ -119,7 +146,7 @@ def affects_kernels(path: str, device: str) -> bool:
     if path.partition("/")[0] not in NATIVE:
         return False
     cpu_only = path.startswith("csrc/cpu/") or path == "cmake/cpu_extension.cmake"
-    return not path.endswith((".cu", ".cuh")) if device == "cpu" else not cpu_only
+    return {"cpu": not path.endswith((".cu", ".cuh")), "cuda": not cpu_only}[device]
 
 
 def changed_files(release: Path, tree: Path, tops: Iterable[str]) -> list[str]:

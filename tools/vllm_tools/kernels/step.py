@@ -1,0 +1,31 @@
+"""The build step that compiles /source into /out, with the oneDNN library and licence beside the extensions."""
+
+import os
+import shutil
+from pathlib import Path
+
+from vllm_tools import errors
+from vllm_tools.build import OUT, read_slice
+from vllm_tools.kernels.__main__ import ONEDNN, compile_kernels
+
+# A fixed path, because it is part of ccache's keys.
+BUILD = Path("/tmp/build")
+
+
+def main() -> None:
+    plan = read_slice()
+    debians = list(ONEDNN.glob("lib/libdnnl.so.*"))
+    if plan["workaround"] != (true_value := "yes" if debians else "no"):
+        print(f"note: the label vllm-images.onednn-workaround is wrong. Set ONEDNN_WORKAROUND={true_value}.")
+    os.environ["CCACHE_DIR"] = "/ccache"
+    compile_kernels(Path("/source"), BUILD, OUT, plan["isa"], "$ORIGIN/libs")
+    shutil.rmtree(BUILD)
+    libraries = OUT / "vllm/libs"
+    libraries.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(ONEDNN / "LICENSE", libraries / "LICENSE.oneDNN")
+    for library in debians:
+        shutil.copy(library, libraries)
+
+
+if __name__ == "__main__":
+    errors.run(main)

@@ -1,0 +1,49 @@
+"""What each target must hold. The gate compares the image with this list, not with what the steps say they did."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from vllm_tools.plan.choices import Choices
+from vllm_tools.plan.slices import later_slice
+from vllm_tools.spec.devices import device_named
+from vllm_tools.spec.requirements import Pin
+
+ANY_VERSION = ""
+
+
+def _later(choices: Choices, lock: str) -> dict[str, str]:
+    """The test lock pins the generic triton, and no image may get it from there."""
+    pins = later_slice(choices, choices.lock_folder / lock)
+    return {pin.name: pin.version for pin in pins if pin.name != "triton"}
+
+
+def expected_contents(
+    choices: Choices, runtime: Iterable[Pin], debian: Mapping[str, list[str]]
+) -> dict[str, dict[str, Any]]:
+    """The content of each target's plan.json. `debian` has the packages of each list in requirements/debian."""
+    packages = {pin.name: pin.version for pin in runtime} | {"vllm": choices.vllm_version}
+    if choices.arguments.get("FLASHINFER_KERNELS") == "yes":
+        packages |= dict.fromkeys(("flashinfer-cubin", "flashinfer-jit-cache"), ANY_VERSION)
+    test = packages | _later(choices, "test.txt") | {"vllm-test-utils": ANY_VERSION}
+    paths = list(device_named(choices.device).paths)
+    targets = {
+        "vllm-openai": (packages, debian["runtime"], paths),
+        "vllm-test": (test, debian["runtime"] + debian["test"], [*paths, "/workspace/vllm/tests"]),
+        "vllm-dev": (
+            test | _later(choices, "dev.txt"),
+            debian["runtime"] + debian["test"] + debian["dev"],
+            [*paths, "/workspace/vllm/vllm/__init__.py"],
+        ),
+    }
+    return {
+        target: {
+            "format": 1,
+            "target": target,
+            "packages": dict(sorted(wanted.items())),
+            "requirements": [line for line in choices.arguments["WITH"].splitlines() if line.strip()],
+            "debian": sorted(set(debian_packages)),
+            "paths": wanted_paths,
+            "cross_built": choices.cross_built,
+        }
+        for target, (wanted, debian_packages, wanted_paths) in targets.items()
+    }
