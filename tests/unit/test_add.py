@@ -354,6 +354,12 @@ def test_an_upgrade_moves_what_it_must_and_brings_no_triton(tmp_path, capsys):
     assert "no CPU backend" in image.refusal("triton", upgrade=True).cause
 
 
+def test_an_upgrade_leaves_a_wheel_with_a_wrong_tag_alone(image):
+    (wheel,) = image.site.glob("numpy-*/WHEEL")
+    wheel.write_text(wheel.read_text().replace("py3-none-any", "cp36-cp36m-manylinux2010_x86_64"))
+    assert image.add("leaf", upgrade=True) == {"leaf": "2.0"}
+
+
 def test_an_override_goes_beyond_the_range_and_is_named_until_it_is_undone(image):
     error = image.refusal("numpy==3.0", upgrade=True)
     assert "numpy<3" in error.cause

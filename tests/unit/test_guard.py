@@ -224,6 +224,14 @@ def test_a_fork_under_another_name_fails(pip, image, tmp_path):
     assert (result.returncode, "its own copy of triton" in result.stderr) == (1, True)
 
 
+def test_a_protected_wheel_with_a_wrong_tag_does_not_block_uv(uv, image):
+    image.reset(CUDA | {"torch==2.0": ["nvidia-nccl-cu13"]}, "cuda")
+    (wheel,) = image.site.glob("nvidia_nccl_cu13-*/WHEEL")
+    wheel.write_text(wheel.read_text().replace("py3-none-any", "py3-none-manylinux2014_sbsa"))
+    assert uv.changes("flexible") == {"flexible": "1.0"}
+    uv.refusal("nvidia-nccl-cu13==2.0")
+
+
 def test_only_ordinary_packages_can_be_removed(installer, image):
     yes = ["-y"] if installer.command == ("pip",) else []
     assert "remove torch" in installer.refusal(*yes, "-q", "numpy", "torch", verb="uninstall")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from packaging.requirements import Requirement
+from packaging.tags import parse_tag, sys_tags
 
 from vllm_tools.add.protection import Protection
 from vllm_tools.facts import Facts, Pin, normalise
@@ -98,6 +99,19 @@ class Image:
             wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
             wheel.writestr(f"{stem}.dist-info/RECORD", "")
         return path
+
+
+def mistagged(site: Path) -> list[str]:
+    """The packages whose WHEEL file names another platform by mistake. uv would install each of them again."""
+    supported = set(sys_tags())
+    names = []
+    for path in site.glob("*.dist-info/WHEEL"):
+        tags = re.findall(
+            r"^Tag: *([^\s-]+-[^\s-]+-[^\s-]+)$", path.read_text(errors="replace"), re.MULTILINE
+        )
+        if tags and supported.isdisjoint(tag for text in tags for tag in parse_tag(text)):
+            names.append(normalise(path.parent.name.partition("-")[0]))
+    return names
 
 
 def skipped_requirements(dist: Distribution, protection: Protection) -> Iterator[str]:

@@ -7,6 +7,7 @@ little. Those versions are then settled, and are fetched and locked like any add
 import json
 
 from vllm_tools.add import refusals
+from vllm_tools.add.image import mistagged
 from vllm_tools.add.resolver import Resolver, explanation
 from vllm_tools.changes import read_changes
 from vllm_tools.errors import ToolError
@@ -31,6 +32,7 @@ def choose_versions(resolver: Resolver) -> None:
     resolver.overrides += [each.text for each in wanted if request.override]
     resolver.excluded = [name for name, version in earlier.items() if not version]
     resolver.excluded += _skipped(resolver)
+    resolver.excluded += [name for name in mistagged(image.site) if name not in named]
 
     versions = _dry_run(resolver, sorted(name for name in named if not protection.guards(name)))
     if guarded := [name for name in versions if protection.guards(name) and name in image.present]:

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from vllm_tools import protected
 from vllm_tools.add import request
-from vllm_tools.add.image import skipped_requirements
+from vllm_tools.add.image import mistagged, skipped_requirements
 from vllm_tools.add.protection import installed_versions, require_writable
 from vllm_tools.add.refusals import blamed_in
 from vllm_tools.build.bytecode import compile_files
@@ -102,13 +102,14 @@ class _Guarded:
         for wanted in (each for text in self.command.operands for each in request.parse_argument(text)):
             protection.check_named(wanted.name, wanted.exact_version)
             if protection.guards(wanted.name):
-                if wanted.is_located or wanted.name not in protection.installed:
+                if wanted.is_located or not self.is_installed(wanted):
                     raise protection.refusal([wanted.name])
                 if options.upgrade or options.reinstall:
                     protection.note_kept(wanted.name)
         if not all(self.read(name) for name in list(self.files)):
             return
 
+        self.excluded.update(filter(protection.guards, mistagged(self.target.site)))
         held = {name: version for name, version in protection.held.items() if not protection.skips(name)}
         (self.scratch / "constraints.txt").write_text("".join(f"{n}=={v}\n" for n, v in held.items()))
         for option, variable, given in (
@@ -123,6 +124,10 @@ class _Guarded:
             self.command.drop(lambda argument: argument in ("--reinstall", "--force-reinstall"))
             ordinary = [name for name in protection.installed if not protection.guards(name)]
             self.settings += [f"--reinstall-package={name}" for name in ordinary]
+
+    def is_installed(self, wanted: request.Wanted) -> bool:
+        version = self.protection.installed.get(wanted.name)
+        return version is not None and wanted.specifier.contains(version, prereleases=True)
 
     def read(self, name: str) -> bool:
         """Decide on a file's protected entries. False for a pylock.toml that uv can install as it stands."""
@@ -145,13 +150,12 @@ class _Guarded:
         with suppress(ToolError):
             entries = request.Request([], [file]).wanted()
         for wanted in entries:
-            installed = protection.installed.get(wanted.name)
             if wanted.constraint or not protection.guards(wanted.name):
                 continue
             if protection.skips(wanted.name):
                 protection.note_skipped(wanted.name, name)
                 self.excluded.add(wanted.name)
-            elif not (installed and wanted.specifier.contains(installed, prereleases=True)):
+            elif not self.is_installed(wanted):
                 raise protection.refusal([wanted.name], f"  {name} needs {wanted.name}{wanted.specifier}")
             elif wanted.hashes or (wanted.is_located and wanted.specifier):
                 # The entry names files of the installed version, which may be another build of it.
