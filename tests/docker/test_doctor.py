@@ -16,14 +16,24 @@ LOCKED_DOWN = {
     "security_opt": ["no-new-privileges"],
 }
 MUST_PASS = {
-    "cpu": {"files", "libraries", "vllm-op", "c-extension"},
-    "cuda": {"files", "libraries", "c-extension", "triton-backend", "nvcc", "triton-kernels-import"},
+    "cpu": {"files", "imports", "libraries", "vllm-op", "c-extension"},
+    "cuda": {
+        "files",
+        "imports",
+        "libraries",
+        "c-extension",
+        "triton-backend",
+        "nvcc",
+        "triton-kernels-import",
+    },
 }
 
 COMMON_FAULTS = f"""
 USER 0
 RUN rm /usr/include/python3.13/Python.h && echo '# edited' >> {SITE}/vllm/version.py
 COPY METADATA {SITE}/unlocked-1.0.dist-info/
+RUN mkdir /app && touch /app/mine.py /app/watchfiles.py
+ENV PYTHONPATH=/app
 """
 UNLOCKED = {
     "METADATA": "Metadata-Version: 2.1\nName: unlocked\nVersion: 1.0\nRequires-Dist: absent-package\n"
@@ -31,6 +41,7 @@ UNLOCKED = {
 COMMON_NAMED = {
     "files": "vllm/version.py",
     "lock": "unlocked",
+    "imports": f"watchfiles/__init__.py in {SITE} is shadowed by /app/watchfiles.py",
     "dependencies": "absent-package",
     "c-extension": "Python.h",
 }
@@ -69,6 +80,22 @@ def test_the_image_is_healthy_for_any_user_on_a_read_only_root(containers, image
     assert findings["lock"]["status"] == "ok"
     assert with_status(findings, "warning") <= ({"triton-backend"} if device == "cpu" else set())
     assert findings["mxfp4"]["status"] == "skipped"
+
+
+def test_checks_that_run_out_of_time_are_no_faults(engine, image, capsys):
+    code = doctor(engine, image, as_json=True, gpu=False, timeout=0.01)
+    findings = by_check(capsys.readouterr().out)
+    assert (code, with_status(findings, "fault")) == (2, set())
+    assert "--timeout" in findings["gate"]["fix"]
+
+
+@pytest.mark.slow
+def test_the_gate_command_sees_pythonpath_and_is_not_replaced_by_it(containers, image):
+    files = dict.fromkeys(["packaging/__init__.py", "triton/__init__.py"], "raise SystemExit('imported')")
+    shadowed = containers.derive(image, "COPY --chmod=755 . /app/\nENV PYTHONPATH=/app", files)
+    result = containers.run(shadowed, [], entrypoint=["vllm-gate"], timeout=300)
+    assert result.stdout.endswith("gate failed with 1 fault: imports\n"), result.output
+    assert all(f"/app/{name}" in result.stdout for name in files)
 
 
 @pytest.mark.slow
