@@ -18,10 +18,13 @@ def test_the_user_is_not_root_and_the_engine_is_current(host):
     assert ["driver-type", "io.containerd.snapshotter.v1"] in info["DriverStatus"]
 
 
-def test_a_container_is_on_a_bridge_and_the_base_has_no_certificates(host):
+def test_a_container_is_on_a_bridge_and_the_base_is_bare(host):
     run = ["docker", "run", "--rm", "--pull=never", BASE]
     assert host.output(*run, "hostname", "--all-ip-addresses").startswith("172.17.")
     assert host.run(*run, "test", "-e", "/etc/ssl").returncode == 1
+    assert (
+        host.output(*run, "find", "/var/cache/apt", "/var/lib/apt/lists", "-type", "f", "-size", "+0") == ""
+    )
 
 
 def test_a_lookup_of_another_name_is_refused_and_noticed(host):

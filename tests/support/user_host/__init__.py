@@ -19,7 +19,7 @@ import pytest
 
 from support.command import succeeds
 from support.containers import wait_for
-from support.user_host.machine import ADDRESS, MIRROR, RESOLVER_LOG, booted, child_of
+from support.user_host.machine import MIRROR, MIRROR_ADDRESS, RESOLVER_LOG, booted, child_of
 from support.user_host.tree import sid_tree, slim_base
 from vllm_images import debian, paths
 from vllm_images.network import host_network
@@ -100,8 +100,10 @@ class UserHost:
     @contextmanager
     def on_the_lan(self, port):
         """Make a server on the host's loopback a machine of its network. Gives its new name and port."""
-        with self.started("socat", f"TCP-LISTEN:{port},bind={ADDRESS},fork", f"TCP:127.0.0.1:{port}"):
-            wait_for(lambda: self.output("ss", "-Hltn", f"src {ADDRESS}:{port}"), 30, "socat to listen")
+        with self.started("socat", f"TCP-LISTEN:{port},bind={MIRROR_ADDRESS},fork", f"TCP:127.0.0.1:{port}"):
+            wait_for(
+                lambda: self.output("ss", "-Hltn", f"src {MIRROR_ADDRESS}:{port}"), 30, "socat to listen"
+            )
             yield f"{MIRROR}:{port}"
 
     @contextmanager

@@ -1,5 +1,5 @@
 #!/bin/bash
-# PID 1 of the user's host, in namespaces of its own:   boot.sh TREE FOLDER
+# PID 1 of the user's host, in namespaces of its own:   boot.sh TREE FOLDER SECOND_ADDRESS
 # FOLDER/files holds files to lay over the tree. The host ends when its standard input closes, and the kernel
 # then takes away its processes, mounts, network and disks.
 set -euo pipefail
@@ -70,6 +70,7 @@ install -d -m 700 -o user /run/user/1000
 
 echo 'waiting for the network'
 read -r
+ip address add "$3" dev lo
 dnsmasq
 containerd &> /var/log/containerd.log &
 dockerd --containerd=/run/containerd/containerd.sock &> /var/log/dockerd.log &

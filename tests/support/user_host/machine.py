@@ -14,8 +14,8 @@ from vllm_images import debian
 
 # slirp4netns gives the host this address, and forwards the second one to this machine's resolver.
 ADDRESS, UPSTREAM_RESOLVER = "10.0.2.100", "10.0.2.3"
-# The name under which containers on the bridge find the tests' own servers.
-MIRROR = "mirror.test"
+# Where containers find the tests' own servers. Rootless Podman's containers take the host's address as their own.
+MIRROR, MIRROR_ADDRESS = "mirror.test", "10.0.3.1"
 RESOLVER_LOG = "/var/log/dnsmasq.log"
 
 
@@ -31,7 +31,7 @@ def _files(network):
     resolver = [
         *("no-resolv", "no-hosts", "log-queries", f"log-facility={RESOLVER_LOG}", "user=root", "local=/#/"),
         *(f"server=/{domain}/{UPSTREAM_RESOLVER}" for domain in allowed_domains(network)),
-        f"host-record={MIRROR},{ADDRESS}",
+        f"host-record={MIRROR},{MIRROR_ADDRESS}",
         f"listen-address={ADDRESS}",
         "bind-interfaces",
     ]
@@ -96,7 +96,8 @@ def booted(tree, network):
             (folder / "files" / name).write_text(text + "\n")
         groups = stack.enter_context(_control_groups(f"vllm-images-{folder.name}"))
         namespaces = ["--mount", "--pid", "--net", "--ipc", "--uts", "--cgroup", "--kill-child"]
-        boot = ["unshare", *namespaces, "bash", Path(__file__).with_name("boot.sh"), tree, folder]
+        boot = ["unshare", *namespaces, "bash", Path(__file__).with_name("boot.sh")]
+        boot += [tree, folder, MIRROR_ADDRESS]
         # The shell waits until it has been moved, since a new cgroup namespace starts at the current group.
         init = subprocess.Popen(
             ["sh", "-c", 'read -r _ && exec "$@"', "sh", *boot],
