@@ -9,7 +9,8 @@ from vllm_tools.spec.devices import VARIANTS, Variant
 from vllm_tools.spec.platform import ARCHES as ARCHES
 from vllm_tools.spec.platform import PYTHON_VERSION
 
-Row, ROWS, PYTHON = Variant, VARIANTS, PYTHON_VERSION
+Row = Variant
+ROWS, PYTHON = VARIANTS, PYTHON_VERSION
 
 # The newest platform that uv can resolve for and that the image's C library runs.
 MANYLINUX = "manylinux_2_39"
@@ -35,9 +36,8 @@ class Pin(requirements.Pin):
         sdist_only: bool = False,
         **others: Any,
     ) -> None:
-        super().__init__(
-            **{"name": ""} | others, version=version, via=via, hashes=hashes, sdist_only=sdist_only
-        )
+        others.setdefault("name", "")
+        super().__init__(version=version, via=via, hashes=hashes, sdist_only=sdist_only, **others)
 
 
 Pins = dict[str, Pin]
