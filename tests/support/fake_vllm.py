@@ -66,6 +66,7 @@ def populate(folder):
         make_wheel(folder, "codec", version, requires=['sound; extra == "audio"'])
     for version in "1234":
         make_wheel(folder, "web", version)
+    make_wheel(folder, "opencv-python-headless", "5.1")
     plain = "cuda-toolkit nvidia-blas openai-harmony openmp plots pre-commit ray sound triton wheel"
     for name in plain.split():
         make_wheel(folder, name, "1")

@@ -38,7 +38,7 @@ SHARED_STEPS = {
     "wheel": Step("assemble-wheel", "wheel.assemble", DEBIAN_PYTHON),
     "vllm-files": Step("unpack-wheel", "wheel.layers"),
     "with": Step("add-requirements", "build.additions"),
-    "workspace": Step("fill-workspace", "wheel.workspace"),
+    "workspace": Step("fill-workspace", "wheel.workspace", files=("vllm_tools/wheel/editable_finder.py",)),
     "debian-test": Step(files=("apt/apt.sh", "debian/test.txt")),
     "debian-dev": Step(files=("apt/apt.sh", "debian/dev.txt")),
     "tools": Step(

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from vllm_tools import errors
-from vllm_tools.build import network
+from vllm_tools.build import STEP, network
 from vllm_tools.build.bytecode import compile_files
 from vllm_tools.build.install import precompiled, uv_install, write_lock
 from vllm_tools.build.record import SITE, Record
@@ -40,7 +40,7 @@ def _make_editable() -> None:
     (WORKSPACE / "vllm/_version.py").unlink(missing_ok=True)
     origin = {"url": WORKSPACE.as_uri(), "dir_info": {"editable": True}}
     added = {
-        "_vllm_editable.py": Path(__file__).with_name("editable_finder.py").read_text(),
+        "_vllm_editable.py": (STEP / "editable_finder.py").read_text(),
         "_vllm_editable.pth": f"{WORKSPACE}\nimport _vllm_editable; _vllm_editable.install({str(WORKSPACE)!r})\n",
         f"{record.dist_info.name}/direct_url.json": json.dumps(origin),
     }
