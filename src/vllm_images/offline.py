@@ -40,7 +40,9 @@ class Folder:
             return None
         if isinstance(version, int) and version > FORMAT:
             raise UserError(
-                f"{self.path} has format {version}, which this version cannot read.", "Update vllm-images."
+                f"{self.path} has format {version}, which this version cannot read.",
+                "Update vllm-images.",
+                code="lock-too-new",
             )
         whole = all(isinstance(manifest.get(key), kind) for key, kind in FIELDS.items())
         return manifest if whole and version == FORMAT else None
@@ -52,6 +54,7 @@ class Folder:
         raise UserError(
             f"{self.path} is not a complete offline folder: its {MANIFEST} is missing or damaged.",
             f"Copy it again, or run `vllm-images fetch {self.path}` until it finishes; it keeps the wheels it has.",
+            code="bad-offline-folder",
         )
 
     def seal(self, facts: dict[str, Any]) -> None:
@@ -77,6 +80,7 @@ class Folder:
             raise UserError(
                 f"These files in {self.path} are damaged or missing: {', '.join(damaged[:20])}",
                 "Copy them again, or run `vllm-images fetch` on the folder, which replaces only those.",
+                code="bad-offline-folder",
             )
 
     def complete(self, request: "Request") -> "Request":
@@ -97,6 +101,7 @@ class Folder:
                 f"{self.path} holds vLLM {held['release']} for {held['device']} from {held['sources']} sources, "
                 f"and was not fetched for {', '.join(lacking)}.",
                 "Give `fetch` and `build` the same options. Other wheels can go in --wheelhouse.",
+                code="bad-offline-folder",
             )
         return replace(request, release=held["release"], sources=held["sources"], platform=held["platform"])
 

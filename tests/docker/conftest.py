@@ -99,7 +99,7 @@ def image(built):
 def same_choices(image, device, client, pytestconfig):
     """The options of `vllm-images build` that give the image under test. The release comes fourth."""
     labels = client.images.get(image).labels
-    options = ["--device", device, "--release", labels["org.opencontainers.image.version"]]
+    options = ["--device", device, "--release", labels["vllm-images.release"]]
     if device == "cpu":
         options += ["--sources", labels["vllm-images.sources"], "--cpu-isa", labels["vllm-images.cpu-isa"]]
     if wheelhouse := pytestconfig.getoption("wheelhouse"):

@@ -6,6 +6,7 @@ import pytest
 
 from support import manual
 from support.programs import PROGRAMS, flags_of, options
+from vllm_tools.advice import NETWORK
 
 ONLY_FOR_OUR_DOCKERFILES = {"--facts", "--pins", "--no-gate", "--build", "--prefix", "--library-path"}
 
@@ -69,3 +70,7 @@ def test_every_option_is_on_a_page_that_names_its_program(program):
     pages = [code(manual.read(page)) for page in manual.PAGES if page != "CHANGELOG.md"]
     named = manual.flags("\n".join(page for page in pages if program in page)) | ONLY_FOR_OUR_DOCKERFILES
     assert [spellings for spellings in options(program) if not spellings & named] == []
+
+
+def test_the_manual_lists_the_codes_of_the_network_advice_and_the_build_log():
+    assert {*NETWORK, "out-of-memory", "wrong-architecture"} <= set(code(manual.read("errors.md")).split())

@@ -49,6 +49,7 @@ def inspect_builder(engine: Engine, name: str | None) -> Builder:
         raise UserError(
             f"The builder cannot be used: {redact(described.stderr.strip().removeprefix('ERROR: '))}",
             "Give --builder a name from `docker buildx ls`, or make one with `docker buildx create`.",
+            code="bad-builder",
         )
     # A node's endpoint is an address, or the name of a Docker context.
     nodes = re.findall(r"^Endpoint: +(\S+)", described.stdout, re.MULTILINE)
@@ -82,6 +83,7 @@ def check_builder(recipe: Recipe, builder: Builder) -> None:
             raise UserError(
                 "This engine's image store cannot export a build cache.",
                 f"Drop --cache-to, or {CONTAINERD_FIX}.",
+                code="bad-builder",
             )
         if len(request.targets) > 1:
             ui.warn(
@@ -104,6 +106,7 @@ def _cache(spec: str) -> dict[str, str]:
         raise UserError(
             "--cache-to is neither an image's name nor a list of KEY=VALUE with a type.",
             "Write it as REGISTRY/NAME:TAG, or as in type=local,dest=DIR.",
+            code="bad-option",
         )
     return settings
 

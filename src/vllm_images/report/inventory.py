@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from packaging.utils import canonicalize_name
 from vllm_images.engine import Engine
 from vllm_images.errors import UserError
 from vllm_images.network import redact
+from vllm_tools.spec import requirements
 
 KINDS = {"python": "Python packages", "debian": "Debian packages", "loose": "Files in no package"}
 INTERPRETERS = ("python", "python3", "/usr/bin/python3")
@@ -159,8 +161,11 @@ def _command(row: dict[str, str]) -> str:
 def _only_hashes(lock: str) -> dict[str, str]:
     """The pins that have exactly one hash. With several, the lock does not say which file was installed."""
     hashes: dict[str, set[str]] = defaultdict(set)
-    for name, version, rest in re.findall(r"^([\w.-]+)==(\S+)([^#\n]*)", lock, re.MULTILINE):
-        hashes[f"{canonicalize_name(name)}=={version}"].update(re.findall(r"sha256:([0-9a-f]{64})\b", rest))
+    with suppress(UserError):  # The gate reports a damaged lock. The report goes without its hashes.
+        for entry in requirements.read({"lock": lock.encode()}, "lock"):
+            hashes[f"{entry.name}=={entry.pinned}"].update(
+                digest for digest in entry.hashes if len(digest) == 64
+            )
     return {pin: found.pop() for pin, found in hashes.items() if len(found) == 1}
 
 
