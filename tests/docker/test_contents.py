@@ -13,7 +13,7 @@ SIZE_BUDGETS = {"cpu": 5.5 * GB, "cuda": 9.6 * GB}
 LAYER_BUDGET = 2.5 * GB
 
 LEFTOVERS = r"""
-for program in cmake ccache pip; do command -v "$program"; done
+for program in cmake ccache; do command -v "$program"; done
 find /cache /home/vllm /root /tmp /workspace /var/lib/apt/lists /var/cache/apt -type f -size +0 ! -name '.*'
 find /opt -name '*.whl' -o -name CMakeCache.txt -o -name '*.tar.gz' -size +1M
 ls -d /step /tools /offline /source /opt/onednn 2>/dev/null
@@ -87,9 +87,8 @@ def test_every_target_has_the_versions_that_ship(any_image, image, containers):
     assert builds.installed(containers, image).items() <= builds.installed(containers, any_image).items()
 
 
-def test_every_target_shares_the_runtime_layers(any_image, image, client):
-    # After the shared ones come vLLM's two layers, the tools, the working folder and the gate.
-    shared = builds.layers(client, image)[:-5]
+def test_every_target_shares_the_runtime_layers(any_image, image, engine, client):
+    shared = digests_through(engine, image, "wheelhouse")
     assert len(shared) > 6
     assert builds.layers(client, any_image)[: len(shared)] == shared
 
@@ -117,7 +116,9 @@ def bytes_stored_twice(image, client, containers):
     newest_first = client.api.history(image)
     ours = takewhile(lambda layer: "apt.sh install" not in layer["CreatedBy"], newest_first)
     seen = containers.run(
-        image, ["/opt", "/usr/local", "!", "-type", "d", "-printf", "%s\n"], entrypoint=["find"]
+        image,
+        ["/opt", "/usr/local", "/vllm-workspace", "!", "-type", "d", "-printf", "%s\n"],
+        entrypoint=["find"],
     )
     return sum(layer["Size"] for layer in ours) - sum(map(int, seen.stdout.split()))
 

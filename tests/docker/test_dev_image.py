@@ -6,6 +6,7 @@ import pytest
 from packaging.version import Version
 
 from support import builds
+from support.layers import digests_through
 from support.sources import unpack_release
 from vllm_images.paths import CONTEXT
 
@@ -55,9 +56,8 @@ def test_a_checkout_mounted_from_the_host_gets_the_images_kernels(dev_image, con
     check_edit(result, containers, dev_image)
 
 
-def test_it_shares_the_test_layers(dev_image, test_image, client):
-    # vllm-test ends with vLLM's two layers, the workspace, the tools, the working folder and the gate.
-    shared = builds.layers(client, test_image)[:-6]
+def test_it_shares_the_test_layers(dev_image, test_image, engine, client):
+    shared = digests_through(engine, test_image, "test")
     assert builds.layers(client, dev_image)[: len(shared)] == shared
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from support import builds
 from support.command import fails, vllm_images
+from support.stand_ins import MISSING_LIBRARY, NEWER_LIBSTDCXX, stand_in_vllm
 from support.wheels import make_wheel
 from vllm_images.build.request import dockerfile
 
@@ -73,3 +74,20 @@ def test_a_link_to_a_wheel_is_installed_and_root_can_be_the_user(hosts, client, 
     version = vllm_images("--version").stdout
     assert version == f"vllm-images {client.images.get(image).labels['vllm-images.version']}\n"
     assert version.split()[1] == builds.facts(containers, image)["vllm_images"]
+
+
+@pytest.mark.parametrize(
+    ("needs", "fault"),
+    [
+        (MISSING_LIBRARY, "libabsent.so.1"),
+        pytest.param(NEWER_LIBSTDCXX, "GLIBCXX_3.4.99", marks=pytest.mark.slow),
+    ],
+)
+def test_a_prebuilt_vllm_whose_libraries_do_not_resolve_fails_the_build(
+    needs, fault, hosts, containers, tmp_path
+):
+    stand_in_vllm(tmp_path, needs=needs)
+    options = ("--tag", builds.new_tag(containers), "--wheelhouse", tmp_path)
+    message = fails(vllm_images("build", *options, env=hosts.environment))
+    assert fault in message
+    assert "code: gate-failed" in message

@@ -88,9 +88,9 @@ def test_the_base_replaces_a_stage_and_holds_nothing_of_the_host(host, tmp_path,
         tarfile.open(fileobj=archive.extractfile("layer.tar")) as layer,
     ):
         files = {entry.name.removeprefix(".") for entry in layer if not entry.isdir()}
-    assert {"/etc/ssl/certs/ca-certificates.crt", "/usr/share/doc/apt/copyright"} <= files
+    assert "/usr/share/doc/apt/copyright" in files
     unwanted = ("/etc/resolv.conf", "/etc/hostname", "/etc/apt/auth.conf", "/etc/apt/apt.conf.d/99", "/dev/")
-    unwanted += ("/usr/local/share/ca-certificates/", "/usr/share/man/", "/tmp/")
+    unwanted += ("/etc/ssl/", "/usr/local/share/ca-certificates/", "/usr/share/man/", "/tmp/")
     assert [name for name in files if name.startswith(unwanted) or name.endswith("InRelease")] == []
 
 

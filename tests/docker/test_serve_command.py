@@ -88,8 +88,13 @@ def serving(engine, client, volume, tmp_path):
         ]
         env = engine.env | ENVIRONMENT | {"VLLM_IMAGES_VOLUME": volume} | variables
         with out.open("w") as stdout, log.open("w") as stderr:
+            # Under nohup, the tests would pass an ignored SIGHUP on.
             process = subprocess.Popen(
-                [*command, *arguments], env=env, stdout=stdout, stderr=stderr, start_new_session=True
+                ["env", "--default-signal=HUP", *command, *arguments],
+                env=env,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
             )
 
         def ask(timeout=60):

@@ -143,7 +143,7 @@ def test_private_mirrors_need_their_ca_and_login_and_neither_is_kept(engine, hos
     tag = builds.new_tag(containers)
     with upstream_hosts(hosts.folder, tls=(server, server), auth=("builder", password)) as private:
         environment = hosts.environment | private.environment
-        assert "not trusted" in fails(vllm_images("build", "--tag", tag, env=environment))
+        assert "code: untrusted-certificate" in fails(vllm_images("build", "--tag", tag, env=environment))
         environment["SSL_CERT_FILE"] = str(trusted)
         assert "401" in fails(vllm_images("build", "--tag", tag, env=environment))
         environment["TORCH_INDEX"] = environment["TORCH_INDEX"].replace("://", f"://builder:{password}@")
@@ -184,7 +184,7 @@ def test_an_interrupted_build_keeps_the_last_image_and_resumes(
     with subprocess.Popen(command_line(*options), env=environment, stderr=subprocess.PIPE, text=True) as run:
         assert any(f"+ {tag}==1" in line for line in run.stderr)
         # On to a step after the wheel's own, and before the gate.
-        assert any("[vllm-openai " in line and "COPY" in line for line in run.stderr)
+        assert any("[openai-files " in line and "COPY" in line for line in run.stderr)
         run.send_signal(signal.SIGTERM)
         assert "Traceback" not in run.stderr.read()
     assert run.returncode == 128 + signal.SIGTERM

@@ -79,14 +79,14 @@ def stand_in_triton(folder, version="3.8.1+cpu"):
     )
 
 
-def stand_in_vllm(folder, device="cpu", needs=None, arch="x86_64"):
+def stand_in_vllm(folder, device="cpu", needs=None, arch="x86_64", version=RELEASE):
     """A vLLM wheel whose command is stand_in_server.py. `needs` adds to what its extensions link against."""
     linked = EXTENSION_NEEDS[device] | (needs or {})
     extension = shared_object("_C.abi3.so", linked)
     files = {
         "vllm/__init__.py": "from vllm._version import __version__\n",
         # The official CPU wheel has +cpu in its metadata only.
-        "vllm/_version.py": f"__version__ = version = {RELEASE!r}\n__version_tuple__ = (0, 35, 0)\n",
+        "vllm/_version.py": f"__version__ = version = {version!r}\n__version_tuple__ = (0, 35, 0)\n",
         "vllm/entrypoints/__init__.py": "",
         "vllm/entrypoints/cli/__init__.py": "",
         "vllm/entrypoints/cli/main.py": Path(stand_in_server.__file__).read_text(),
@@ -102,7 +102,7 @@ def stand_in_vllm(folder, device="cpu", needs=None, arch="x86_64"):
     return make_wheel(
         folder,
         "vllm",
-        f"{RELEASE}+cpu" if device == "cpu" else RELEASE,
+        f"{version}+cpu" if device == "cpu" else version,
         files,
         requires,
         tag=f"cp38-abi3-manylinux_2_{39 if device == 'cpu' else 28}_{arch}",
