@@ -1,6 +1,7 @@
 """The gate against the plan and the labels."""
 
 import json
+import shutil
 import zipfile
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from support.wheels import make_wheel
 from vllm_tools.gate import plan, triton
 from vllm_tools.gate.environment import Environment
+from vllm_tools.spec import debian
 
 FACTS = {"format": 1, "device": "cpu", "release": "1.0", "sources": "pypi", "arch": "x86_64"}
 LABELS = plan.Labels("cpu", "vllm-openai", "1.0")
@@ -15,7 +17,7 @@ LABELS = plan.Labels("cpu", "vllm-openai", "1.0")
 
 @pytest.fixture
 def image(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "installed_packages", lambda: {"g++"})
+    monkeypatch.setattr(debian, "installed", lambda: {"g++": debian.Installed("4:14.2", "gcc-defaults")})
 
     def make(installed, built_by="0.2.0", files=None, **planned):
         site = tmp_path / "site-packages"
@@ -29,7 +31,7 @@ def image(tmp_path, monkeypatch):
             "packages": {"vllm": "1.0+cpu"},
             "cross_built": True,
         }
-        contents |= {"requirements": [], "debian": ["g++"], "paths": []}
+        contents |= {"requirements": [], "debian": ["g++"], "debian_added": {}, "paths": []}
         (tmp_path / "plan.json").write_text(json.dumps(contents | planned))
         return Environment([site], tmp_path / "image.json", tmp_path / "lock")
 
@@ -96,3 +98,9 @@ def test_a_missing_debian_package_or_path_is_a_fault(image):
 )
 def test_a_triton_called_cpu_must_have_the_backend(image, built_by, file, status):
     assert triton.check(image({"triton": "3.8.0+cpu"}, built_by, {file: ""})).status == status
+
+
+@pytest.mark.skipif(not shutil.which("dpkg"), reason="dpkg compares the versions")
+@pytest.mark.parametrize(("least", "found"), [("15", {}), ("4:15", {"system": ["Debian's g++ 4:15"]})])
+def test_a_debian_package_below_its_minimum_is_a_fault(image, least, found):
+    assert faults(plan.check_build(image({"vllm": "1.0+cpu"}, debian_added={"g++": least}), LABELS)) == found

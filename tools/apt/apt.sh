@@ -3,7 +3,9 @@
 #
 #   apt.sh install LIST            upgrade the system and install the packages in LIST
 #   apt.sh source PACKAGE DIR      put the installed version's upstream source archive into DIR
-#   apt.sh fetch DIR PACKAGE LIST...   save all that the other two need into DIR, for /offline/debian
+#   apt.sh download DIR PACKAGE... save the newest versions of these packages, and what they need, into DIR
+#   apt.sh add DIR PACKAGE...      install what `download` has saved, with no network
+#   apt.sh fetch DIR PACKAGE LIST...   save all that the others need into DIR, for /offline/debian
 set -euo pipefail
 export DEBIAN_FRONTEND=noninteractive
 
@@ -85,14 +87,35 @@ prepare() {
 
 download_source() { (mkdir -p "$2" && cd "$2" && apt source --download-only "$1"); }
 
+save_downloads() {
+    rm -r "$work"/{lists,archives}/{partial,lock}
+    cp -r "$work"/{lists,archives,sources} "$1"
+}
+
+tidy() {
+    find / -xdev -path /opt/venv -prune -o -type f -perm /6000 -exec chmod a-s {} +
+    rm -f /var/log/{dpkg,alternatives,fontconfig}.log /var/cache/{apt/*.bin,debconf/*-old,ldconfig/aux-cache}
+    rm -f /var/lib/dpkg/*-old
+}
+
 case $1 in
 install)
     prepare deb
     mapfile -t wanted < <(packages "$2")
     apt upgrade "${wanted[@]}"
-    find / -xdev -type f -perm /6000 -exec chmod a-s {} +
-    rm -f /var/log/{dpkg,alternatives,fontconfig}.log /var/cache/{apt/*.bin,debconf/*-old,ldconfig/aux-cache}
-    rm -f /var/lib/dpkg/*-old
+    tidy
+    ;;
+download)
+    if [[ ! -d $offline ]]; then
+        prepare deb
+        apt install --no-remove --download-only "${@:3}"
+        save_downloads "$2"
+    fi
+    ;;
+add)
+    if [[ -d $offline ]]; then link_offline_files; else cp -rs "$2"/{lists,archives,sources} "$work"; fi
+    apt install --no-remove --no-download "${@:3}"
+    tidy
     ;;
 source)
     if [[ -d $offline ]]; then
@@ -105,10 +128,9 @@ source)
     ;;
 fetch)
     prepare deb deb-src
-    mapfile -t wanted < <(packages "${@:4}")
+    mapfile -t wanted < <(packages "${@:4}" && tr ', ' '\n' <<< "${APT:-}" | sed '/^$/d; s/>=.*//')
     apt upgrade --download-only "${wanted[@]}"
     download_source "$3" "$2/source"
-    rm -r "$work"/{lists,archives}/{partial,lock}
-    cp -r "$work"/{lists,archives,sources} "$2"
+    save_downloads "$2"
     ;;
 esac

@@ -12,6 +12,7 @@ from vllm_tools.facts import LOCK_FOLDER
 
 FILE = "changes.json"
 ADDED = "added.txt"  # The pins of the packages that were added or changed.
+FROM_IMAGE_FILE = "additions.txt"  # The pins that an image file added. They are part of what was built.
 FORMAT = 1
 LABEL = "vllm-images.overrides"
 

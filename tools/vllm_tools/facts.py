@@ -32,6 +32,11 @@ class Facts(NamedTuple):
     built_by: str = ""
     """The version of vllm-images. It is empty in images from 0.1.0, which have no plan.json."""
 
+    @classmethod
+    def of_lock(cls, device: str, left_out: dict[str, str]) -> "Facts":
+        """As much as decides which packages are protected, for an image that is not built yet."""
+        return cls(device, "", "", "", [], False, False, "", "", [], [], left_out)
+
 
 class Pin(NamedTuple):
     """Kept for other programs: spec.requirements.Pin, with `sha256:` in front of each hash."""

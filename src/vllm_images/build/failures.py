@@ -49,7 +49,9 @@ def explain_failure(log: Log) -> UserError:
                 )
                 return UserError(f"{cause}:\n{evidence}{where}", fix, code=code)
     shown = (
-        [line for line in lines if re.search(r"\berror\b", line, re.IGNORECASE)][:15] or lines[-15:] or errors
+        [line for line in lines if re.search(r"\berror\b|^E: ", line, re.IGNORECASE)][:15]
+        or lines[-15:]
+        or errors
     )
     return UserError(
         "The build failed:\n" + "\n".join(shown) + where,

@@ -1,4 +1,4 @@
-"""Runs vllm-add on the WITH argument, under the pins of the layers that are still to come."""
+"""Runs vllm-add on the WITH argument, before vLLM is installed."""
 
 import sys
 
@@ -10,7 +10,6 @@ from vllm_tools.build import STEP
 def add() -> None:
     sys.argv[1:] = [
         f"--facts={STEP}/image.json",
-        f"--pins={STEP}/pins.txt",
         "--no-gate",
         "-r",
         f"{STEP}/with.txt",

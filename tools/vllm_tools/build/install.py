@@ -67,6 +67,11 @@ def main() -> None:
     if sys.argv[1:] not in ([], [plan["name"]]):
         cause = f"this step is to install {sys.argv[1]}, and mounts the plan for {plan['name']}"
         raise errors.ToolError(cause, "correct the Dockerfile", code="bad-dockerfile")
+    # A test requirement gives way to what `--with` has added.
+    added = {
+        line.partition("==")[0] for path in LOCK_DIR.glob("added.txt") for line in path.read_text().split()
+    }
+    plan["pins"] = [pin for pin in plan["pins"] if pin["name"] not in added]
     if not plan["pins"]:
         return
     network.configure()

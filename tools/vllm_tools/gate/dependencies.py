@@ -11,7 +11,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion
 
 from vllm_tools import protected
-from vllm_tools.changes import ADDED
+from vllm_tools.changes import ADDED, FROM_IMAGE_FILE
 from vllm_tools.facts import normalise
 from vllm_tools.findings import Finding, Status, capped, counted
 from vllm_tools.gate.environment import Distribution, Environment
@@ -21,17 +21,20 @@ class Unmet(NamedTuple):
     name: str
     need: str  # Such as "vllm 0.35.0 needs transformers<5.26".
     on_purpose: bool
+    gives_way: bool = False  # A package that only the tests use wants another version of one that ships.
 
 
 def check(environment: Environment) -> Finding:
-    faults, overridden, excused = set(), set(), set()
-    for name, need, on_purpose in unmet(environment):
+    faults, overridden, given_way, excused = set(), set(), set(), set()
+    for name, need, on_purpose, gives_way in unmet(environment):
         dist, change = environment.installed.get(name), environment.changes.get(name)
         line = f"{need}, and {f'{dist.version} is installed' if dist else 'it is not installed'}"
         if on_purpose:
             excused.add(name)
         elif change and need in change.overrides and change.now == (dist.version if dist else ""):
             overridden.add(line)
+        elif gives_way:
+            given_way.add(line)
         else:
             faults.add(line)
     if faults:
@@ -44,15 +47,20 @@ def check(environment: Environment) -> Finding:
             "dependencies", status, counted(len(faults), "unmet requirement"), capped(sorted(faults), 40), fix
         )
     note = f" (left out on purpose: {', '.join(sorted(excused))})" if excused else ""
-    if overridden:
-        summary = f"{counted(len(overridden), 'requirement')} overridden with vllm-add{note}"
-        return Finding("dependencies", "warning", summary, capped(sorted(overridden), 40))
+    if overridden or given_way:
+        parts = [f"{counted(len(overridden), 'requirement')} overridden"] if overridden else []
+        parts += [f"{counted(len(given_way), 'test requirement')} set aside"] if given_way else []
+        details = capped(sorted(overridden | given_way), 40)
+        return Finding("dependencies", "warning", ", and ".join(parts) + note, details)
     return Finding("dependencies", "ok", f"all are met{note}")
 
 
 def unmet(environment: Environment) -> Iterator[Unmet]:
     facts = environment.facts
-    added = {pin.name for pin in environment.lock or [] if pin.file == ADDED}
+    lock = environment.lock or []
+    added = {pin.name for pin in lock if pin.file in (ADDED, FROM_IMAGE_FILE)}
+    shipped = {pin.name for pin in lock if pin.file not in ("test.txt", "dev.txt")}
+    for_tests = {pin.name for pin in lock} - shipped
     for asker, label, requirement in _requirements(environment):
         name = normalise(requirement.name)
         dist, wanted = environment.installed.get(name), _versions(requirement)
@@ -61,7 +69,8 @@ def unmet(environment: Environment) -> Iterator[Unmet]:
         any_version = facts is not None and name == "triton" and name in facts.wheelhouse
         if not (dist and (skipped or any_version or _satisfies(dist, wanted))):
             left_out = facts is not None and name in facts.left_out
-            yield Unmet(name, f"{label} needs {name}{wanted}", not dist and (skipped or left_out))
+            gives_way = bool(dist) and asker in for_tests and name in shipped
+            yield Unmet(name, f"{label} needs {name}{wanted}", not dist and (skipped or left_out), gives_way)
 
 
 def _requirements(environment: Environment) -> Iterator[tuple[str, str, Requirement]]:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 
+from vllm_tools.changes import ADDED
 from vllm_tools.facts import PLAN_JSON, normalise
 from vllm_tools.findings import Finding, capped, counted
 from vllm_tools.gate.environment import Environment
-from vllm_tools.spec.debian import installed_packages
+from vllm_tools.spec.debian import lacking
 from vllm_tools.spec.requirements import applies
 
 FIX = "a build step is missing or was reused wrongly: restore the Dockerfile, and build with --no-cache"
@@ -36,6 +37,9 @@ def check(environment: Environment) -> Finding:
     if not (plan := read_plan(environment)):
         return Finding("plan", "fault", f"{PLAN_JSON} is missing or damaged", fix=FIX)
     wanted = [(name, f"=={version}" if version else "") for name, version in plan["packages"].items()]
+    # What `--with` has added takes the place of a test requirement.
+    added = {pin.name for pin in environment.lock or [] if pin.file == ADDED and plan["requirements"]}
+    wanted = [item for item in wanted if item[0] not in added]
     wanted += _additions(plan["requirements"], environment.arch)
     details = []
     # vllm-add changes packages on purpose, and the lock check compares those with its record.
@@ -91,11 +95,12 @@ def _labels(environment: Environment, labels: Labels, plan: dict[str, Any]) -> F
 
 
 def _system(plan: dict[str, Any]) -> Finding:
-    missing = [f"Debian's {name}" for name in sorted(set(plan["debian"]) - installed_packages())]
+    wanted = dict.fromkeys(plan["debian"], "") | plan["debian_added"]
+    missing = [f"Debian's {name} {wanted[name]}".strip() for name in lacking(wanted)]
     missing += [path for path in plan["paths"] if not Path(path).exists()]
     if missing:
         return Finding("system", "fault", "planned packages or files are missing", missing, FIX)
-    return Finding("system", "ok", f"the {counted(len(plan['debian']), 'Debian package')} planned are there")
+    return Finding("system", "ok", f"the {counted(len(wanted), 'Debian package')} planned are there")
 
 
 def _libraries(environment: Environment, plan: dict[str, Any]) -> Finding:

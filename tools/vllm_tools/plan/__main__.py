@@ -16,7 +16,8 @@ from vllm_tools import errors
 from vllm_tools.build.network import public_url
 from vllm_tools.plan.choices import Choices, choose
 from vllm_tools.plan.expected import expected_contents
-from vllm_tools.plan.slices import later_slice, optional_pins, runtime_slices
+from vllm_tools.plan.late_steps import late_inputs
+from vllm_tools.plan.slices import later_slice, runtime_slices
 from vllm_tools.plan.steps import DEVICE_STEPS, INSTALL, SHARED_STEPS, TOOLS, write_step
 from vllm_tools.spec.debian import installed_packages, listed_packages
 from vllm_tools.spec.devices import device_named
@@ -96,6 +97,7 @@ def main() -> None:
     facts = choices.facts()
     vllm = {key: facts[key] for key in ("device", "release", "arch", "left_out")}
     vllm |= {"kernels": choices.kernels, "origin": choices.vllm_origin, "runtime": versions}
+    vllm["overridden"] = sorted(choices.additions.overrides)
     inputs = {
         "sdist": choices.release["sdist"],
         "vllm-download": _vllm_download(choices),
@@ -103,13 +105,12 @@ def main() -> None:
         "wheel": vllm,
         "kernels": {"isa": choices.cpu_isa, "workaround": choices.arguments.get("ONEDNN_WORKAROUND")},
         "model-infos": {"cross_built": choices.cross_built},
+        **late_inputs(choices, Path("/additions"), PLAN),
     }
     for name in inputs.keys() & steps.keys():
         _write(f"{name}/slice.json", inputs[name])
     for name in ("image.json", "with/image.json", "tools/image.json"):
         _write(name, facts | {"debian_left_out": sorted(lacking)})
-    later = (pin for name, pin in optional_pins(choices).items() if name not in (*versions, "triton"))
-    _write("with/pins.txt", "".join(f"{pin.name}=={pin.version}\n" for pin in later))
     _write("with/with.txt", choices.arguments["WITH"] + "\n")
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 from vllm_tools.errors import ToolError
 from vllm_tools.kernels import EXTENSIONS
+from vllm_tools.plan.additions import LOCK_AGAIN, Additions, read_additions
 from vllm_tools.plan.pins import read_release
 from vllm_tools.plan.wheelhouse import read_wheelhouse
+from vllm_tools.spec.debian import wanted_packages
 from vllm_tools.spec.devices import device_named, one_of
 from vllm_tools.spec.options import settle
 from vllm_tools.spec.platform import MACHINES as MACHINES
@@ -33,6 +35,9 @@ class Choices:
     arguments: dict[str, str] = field(default_factory=dict)
     """Every build argument of the device, with its default where none was given."""
     cross_built: bool = False
+    additions: Additions = field(default_factory=Additions)
+    debian: dict[str, str] = field(default_factory=dict)
+    """The Debian packages that the user adds, each with its minimum version or an empty one."""
 
     @property
     def x86_cpu(self) -> bool:
@@ -54,7 +59,7 @@ class Choices:
     def facts(self) -> dict[str, Any]:
         """The content of image.json."""
         # The list is for both architectures: what the tests install on this one is not left out.
-        present = set(read_lock(self.lock_folder / "test.txt", self.arch))
+        present = {*read_lock(self.lock_folder / "test.txt", self.arch), *self.additions.versions}
         present = present | {"triton"} if self.triton_cpu else present - {"triton"}
         listed = self.release["left_out"].get(self.lock_folder.name, {})
         left_out = {name: reason for name, reason in listed.items() if name not in present}
@@ -73,6 +78,7 @@ class Choices:
             "wheelhouse": sorted(self.wheelhouse),
             "extras": self.extras,
             "left_out": left_out,
+            "overrides": self.additions.overrides,
         }
 
 
@@ -84,6 +90,9 @@ def choose(arguments: Mapping[str, str], locks: Path, wheelhouse: dict[str, Pin]
     variant = device_named(device).variants[settled.get("SOURCES", "pypi")]
     release = read_release(locks, settled["RELEASE"])
     folder = locks / settled["RELEASE"] / variant.name
+    if not folder.is_dir():
+        fix = f"run: vllm-images lock {settled['RELEASE']} --device {device}"
+        raise ToolError(f"vLLM {settled['RELEASE']} has no lock for {variant.name}", fix, code="no-lock")
     offered = sorted(path.stem.removeprefix("extra-") for path in folder.glob("extra-*.txt"))
     isa = settled.get("CPU_ISA", "all")
     choices = Choices(
@@ -102,8 +111,10 @@ def choose(arguments: Mapping[str, str], locks: Path, wheelhouse: dict[str, Pin]
         ),
         arguments=settled,
         cross_built=arguments.get("BUILDARCH", docker_arch) != docker_arch,
+        additions=read_additions(folder, arch),
+        debian=wanted_packages(settled["APT"]),
     )
-    for check in (*_DEVICE_CHECKS[device], _check_user):
+    for check in (*_DEVICE_CHECKS[device], _check_user, _check_additions):
         check(choices)
     if "VLLM_VERSION" in arguments:
         _check_version(choices)
@@ -117,6 +128,19 @@ def _conflict(cause: str, fix: str) -> ToolError:
 def _check_user(choices: Choices) -> None:
     if not re.fullmatch(r"root|vllm|\d+(:\d+)?", user := choices.arguments["IMAGE_USER"], re.ASCII):
         raise ToolError(f"the image has no user {user!r}", "give root, vllm or UID[:GID]", code="bad-option")
+
+
+def _check_additions(choices: Choices) -> None:
+    if twice := sorted(choices.additions.versions.keys() & choices.wheelhouse.keys()):
+        raise _conflict(
+            f"both the image file's lock and the wheelhouse have {', '.join(twice)}",
+            f"move the wheel from the wheelhouse to `packages`, and {LOCK_AGAIN}",
+        )
+    if choices.arguments["WITH"] and choices.additions != Additions():
+        raise _conflict(
+            "--with is resolved in the build, and could undo what the image file has locked",
+            f"move the requirement to `packages`, and {LOCK_AGAIN}",
+        )
 
 
 def _check_version(choices: Choices) -> None:

@@ -25,6 +25,7 @@ def expected_contents(
     if choices.arguments.get("FLASHINFER_KERNELS") == "yes":
         packages |= dict.fromkeys(("flashinfer-cubin", "flashinfer-jit-cache"), ANY_VERSION)
     test = packages | _later(choices, "test.txt") | {"vllm-test-utils": ANY_VERSION}
+    added = choices.additions.versions  # These are installed last, and so win over a test requirement.
     paths = list(device_named(choices.device).paths)
     targets = {
         "vllm-openai": (packages, debian["runtime"], paths),
@@ -39,9 +40,10 @@ def expected_contents(
         target: {
             "format": 1,
             "target": target,
-            "packages": dict(sorted(wanted.items())),
+            "packages": dict(sorted((wanted | added).items())),
             "requirements": [line for line in choices.arguments["WITH"].splitlines() if line.strip()],
             "debian": sorted(set(debian_packages)),
+            "debian_added": choices.debian,
             "paths": wanted_paths,
             "cross_built": choices.cross_built,
         }

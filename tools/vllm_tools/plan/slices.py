@@ -46,7 +46,7 @@ def _runtime_pins(choices: Choices, hosts: Mapping[str, str]) -> dict[str, Pin]:
 
 
 def optional_pins(choices: Choices) -> dict[str, Pin]:
-    """All that the test, dev and extra locks add to the runtime environment."""
+    """Kept for other programs: all that the test, dev and extra locks add to the runtime environment."""
     pins: dict[str, Pin] = {}
     for pattern in ("dev.txt", "extra-*.txt", "test.txt"):
         for path in sorted(choices.lock_folder.glob(pattern)):

@@ -39,6 +39,11 @@ SHARED_STEPS = {
     "vllm-files": Step("unpack-wheel", "wheel.layers"),
     "with": Step("add-requirements", "build.additions"),
     "workspace": Step("fill-workspace", "wheel.workspace", files=("vllm_tools/wheel/editable_finder.py",)),
+    "additions-download": Step("download-additions", "additions.download", DEBIAN_PYTHON),
+    "additions-build": Step("build-additions", "additions.build", files=("apt/apt.sh",)),
+    "additions": Step("install-additions", "additions.install"),
+    "debian-download": Step("debian", "build.debian", DEBIAN_PYTHON, ("apt/apt.sh",)),
+    "debian": Step("debian", "build.debian", DEBIAN_PYTHON, ("apt/apt.sh",)),
     "debian-test": Step(files=("apt/apt.sh", "debian/test.txt")),
     "debian-dev": Step(files=("apt/apt.sh", "debian/dev.txt")),
     "tools": Step(

@@ -1,12 +1,12 @@
 """Finds the wheels in a user's folder that fit the image."""
 
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 from pathlib import Path
 
 from packaging import tags
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
 from vllm_tools.build.index import sha256
@@ -45,6 +45,20 @@ def fitting_wheels(filenames: Iterable[str], version: str, arch: str) -> list[st
     """The wheels of one version that the image can install, best first."""
     ranked = sorted((rank, name) for name in filenames if (rank := fit(name, arch)) is not None)
     return [name for _, name in ranked if parse_wheel_filename(name)[1] == Version(version)]
+
+
+def _is_sdist_of(filename: str, version: str) -> bool:
+    """A lock has the version's normal form, and an sdist's name need not: 2024.1.5 may be 2024.01.05 there."""
+    try:
+        return parse_sdist_filename(filename)[1] == Version(version)
+    except ValueError:
+        return False
+
+
+def usable_files(filenames: Collection[str], version: str, arch: str) -> list[str]:
+    """The wheels of one version from the best fit down, and then its sdist."""
+    sdists = [name for name in filenames if _is_sdist_of(name, version)]
+    return [*fitting_wheels(filenames, version, arch), *sdists]
 
 
 def _bad(cause: str, fix: str) -> ToolError:

@@ -1,7 +1,19 @@
 """Debian's packages: those that requirements/debian lists, and those that are installed."""
 
+import re
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
+
+from vllm_tools.errors import ToolError
+
+_WANTED = re.compile(r"([a-z0-9][a-z0-9+.-]*[a-z0-9+])(?:>=(\d[\w.+:~-]*))?", re.ASCII)
+
+
+class Installed(NamedTuple):
+    version: str
+    source: str
 
 
 def listed_packages(path: Path) -> dict[str, bool]:
@@ -10,7 +22,37 @@ def listed_packages(path: Path) -> dict[str, bool]:
     return {name.strip(): note.startswith(" optional") for name, _, note in rows if name.strip()}
 
 
+def wanted_packages(text: str) -> dict[str, str]:
+    """The APT argument: each package, with its minimum version or an empty one."""
+    wanted = {}
+    for word in re.sub(r"\s*>=\s*", ">=", text).replace(",", " ").split():
+        if not (match := _WANTED.fullmatch(word)):
+            raise ToolError(
+                f"{word!r} is not a Debian package with an optional minimum version",
+                "write NAME or NAME>=VERSION. Debian keeps only the newest version, so none can be held",
+                code="bad-option",
+            )
+        wanted[match[1]] = match[2] or ""
+    return wanted
+
+
+def installed() -> dict[str, Installed]:
+    fields = "${db:Status-Status} ${Package} ${Version} ${source:Package}\n"
+    listing = subprocess.check_output(["dpkg-query", "--show", f"--showformat={fields}"], text=True)
+    rows = (line.split() for line in listing.splitlines())
+    return {row[1]: Installed(*row[2:]) for row in rows if row[0] == "installed"}
+
+
 def installed_packages() -> set[str]:
-    command = ["dpkg-query", "--show", "--showformat=${db:Status-Status} ${Package}\n"]
-    rows = (line.split() for line in subprocess.check_output(command, text=True).splitlines())
-    return {name for status, name in rows if status == "installed"}
+    return set(installed())
+
+
+def lacking(wanted: Mapping[str, str]) -> dict[str, str]:
+    """The packages that are absent or below their minimum, each with its installed version or an empty one."""
+    versions = {name: package.version for name, package in installed().items()}
+
+    def is_met(name: str) -> bool:
+        compare = ["dpkg", "--compare-versions", versions.get(name, ""), "ge", wanted[name]]
+        return name in versions and not (wanted[name] and subprocess.run(compare).returncode)
+
+    return {name: versions.get(name, "") for name in wanted if not is_met(name)}

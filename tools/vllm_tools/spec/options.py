@@ -39,6 +39,7 @@ OPTIONS = (
     Option("IMAGES_VERSION", default=VERSION, label="vllm-images.version"),
     Option("EXTRAS", flag="--extra NAME", help="audio, bench, ray or runai."),
     Option("WITH", flag="--with REQUIREMENT", help="Resolved under the image's pins."),
+    Option("APT", flag="--apt PACKAGE", help="A Debian package, or NAME>=VERSION for a fix."),
     Option("REFRESH", flag="--refresh", help="Take Debian's current updates."),
     Option(
         "IMAGE_USER",
@@ -99,6 +100,7 @@ OPTIONS = (
     Option("FLASHINFER_INDEX", default="https://flashinfer.ai/whl", devices=CUDA),
     Option(context="base"),
     Option(context="locks"),
+    Option(context="additions"),
     Option(
         context="wheelhouse",
         flag="--wheelhouse DIR",

@@ -48,7 +48,7 @@ def check_lock_meets(requirements: list[Requirement], plan: Mapping[str, Any]) -
     unmet = []
     for requirement in requirements:
         name = canonicalize_name(requirement.name)
-        if name in plan["left_out"] or not applies(requirement, plan["arch"]):
+        if name in (*plan["left_out"], *plan.get("overridden", ())) or not applies(requirement, plan["arch"]):
             continue
         # Which build of a version is installed is the sources' business: torch==X+cpu is met by PyPI's X.
         wanted = SpecifierSet(re.sub(r"\+\w+", "", str(requirement.specifier)))
