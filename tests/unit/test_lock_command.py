@@ -3,32 +3,15 @@
 import hashlib
 import json
 import shutil
-from contextlib import contextmanager
 
 import pytest
 
 from support import fake_vllm
-from support.index import serve_index
+from support.fake_vllm import RELEASE, pointed_at
 from support.wheels import make_wheel
 from vllm_images import paths
 from vllm_images.errors import UserError
 from vllm_images.lock import lock_release, reqfile
-from vllm_images.network import Network
-
-RELEASE = "1.0.0"
-
-
-@contextmanager
-def pointed_at(root):
-    """A command whose index, with a login, serves root/index, and whose folders are all under `root`."""
-    with serve_index(root / "index", auth=("user", "secret")) as url, pytest.MonkeyPatch.context() as patch:
-        network = Network(pypi_index=url, netrc="machine 127.0.0.1 login user password secret\n")
-        patch.setattr("vllm_images.lock.host_network", lambda: network)
-        patch.setenv("VLLM_IMAGES_LOCKS", str(root / "my locks"))
-        patch.setenv("VLLM_IMAGES_STATE", str(root / "state"))
-        patch.setenv("UV_CACHE_DIR", str(root / "uv"))
-        patch.setenv("UV_RESOLUTION", "lowest")
-        yield root / "my locks" / RELEASE
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +136,11 @@ def test_a_checkout_saved_on_windows_is_laid_over_the_release(locks, tmp_path):
         (["1.0.1"], r"no vLLM release '1.0.1'.\nFix: .* 1.0.0, 1.1.0"),
         (["../1.0.0"], "no vLLM release"),
         ([RELEASE, ["codek"]], "codek is not in the locks.*\n.*Did you mean codec"),
-        ([RELEASE, ["web==4"]], "(?s)cannot all be met.*web==4"),
+        (
+            [RELEASE, ["web==4"]],
+            r"(?s)cannot move to 4.*vLLM's requirements/common.txt, line 3, allows web<4",
+        ),
+        ([RELEASE, ["torchcodec"]], "(?s)torchcodec stays at 2.0.*unprotect"),
         ([RELEASE, ["codec==7"]], "(?s)cannot all be met.*codec==7"),
         ([RELEASE, ["web=2"]], "cannot read 'web=2'"),
         ([RELEASE, ["web @ https://example.com/web.whl"]], "cannot read"),
@@ -177,3 +164,58 @@ def test_a_folder_that_cannot_be_written_is_explained(locks, tmp_path, monkeypat
     monkeypatch.setenv("VLLM_IMAGES_LOCKS", str(locks / "release.json" / "below a file"))
     with pytest.raises(UserError, match="Not a directory"):
         lock_release(RELEASE)
+
+
+def test_a_test_requirement_gives_way_to_an_upgrade_and_it_stays_so(locks, capsys):
+    lock_release(RELEASE, ["web"])
+    said = capsys.readouterr().err
+    assert "web: 2 -> 3" in said
+    assert "requirements/common.txt, line 3, allows web<4" in said
+    assert "test requirements give way for: web" in said
+    upgraded = contents(locks)
+    lock_release(RELEASE)
+    assert contents(locks) == upgraded
+
+
+def test_the_range_of_a_test_package_gives_way_too(locks, tmp_path):
+    index = tmp_path / "index"
+    make_wheel(index, "evals", "2", requires=["codec<2"])
+    lock_release(RELEASE, ["evals"], device="cuda")
+    lock_release(RELEASE, ["codec"], device="cuda")
+    assert pins(locks, "cuda/runtime.txt")["codec"].version == "2"
+    assert pins(locks, "cuda/test.txt")["evals"].version == "2"
+    upgraded = contents(locks)
+    lock_release(RELEASE, device="cuda")
+    assert contents(locks) == upgraded
+
+
+def test_a_pin_that_another_package_holds_is_an_error(locks, tmp_path):
+    make_wheel(tmp_path / "index", "grammar", "2", requires=["codec<2"])
+    lock_release(RELEASE, ["grammar"], device="cuda")
+    with pytest.raises(UserError, match="codec stays at 1, and cannot move to 2") as caught:
+        lock_release(RELEASE, ["codec"], device="cuda")
+    assert "--upgrade-package codec==2 allows" in caught.value.cause
+    lock_release(RELEASE, ["codec==2"], device="cuda")
+    assert pins(locks, "cuda/runtime.txt")["grammar"].version == "1"
+
+
+def test_upgrading_all_of_one_device_leaves_the_other(first, locks, tmp_path):
+    make_wheel(tmp_path / "index", "plots", "2")
+    lock_release(RELEASE, device="cuda", upgrade_all=True)
+    found = pins(locks, "cuda/runtime.txt") | pins(locks, "cuda/test.txt")
+    assert [found[name].version for name in ("codec", "web", "plots", "torch")] == ["2", "3", "2", "2.0"]
+    changed = {name for name, data in contents(locks).items() if data != contents(first)[name]}
+    assert {name.partition("/")[0] for name in changed} == {"cuda", "release.json"}
+
+
+def test_a_variant_that_cannot_be_locked_does_not_block_the_others(locks, tmp_path, capsys):
+    old = {
+        "requirements/test/cpu.txt": "",
+        "requirements/cpu.txt": "-r common.txt\ntorch==2.0",
+        "vllm/platforms/cpu.py": "",
+    }
+    fake_vllm.make_sdist(tmp_path / "index", "vllm", "0.9.0", fake_vllm.FILES | old)
+    lock_release("0.9.0")
+    assert "cpu-upstream is not locked" in capsys.readouterr().err
+    assert {path.name for path in (locks.parent / "0.9.0").iterdir()} == {"cpu-pypi", "cuda", "release.json"}
+    assert json.loads((locks.parent / "0.9.0/release.json").read_text())["triton_cpu"]["required"] is False

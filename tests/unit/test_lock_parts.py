@@ -88,8 +88,8 @@ def test_triton_cpu_is_required_unless_vllm_is_seen_only_to_warn(source, require
 
 def test_triton_cpu_is_read_from_the_tree():
     assert inputs.triton_cpu(tree())["required"] is True
-    with pytest.raises(UserError, match="no triton-cpu wheel"):
-        inputs.triton_cpu(tree({"requirements/cpu.txt": "torch"}))
+    unnamed = inputs.triton_cpu(tree({"requirements/cpu.txt": "torch"}))
+    assert (unnamed["url"], unnamed["required"]) == ("", True)
 
 
 @pytest.mark.parametrize(

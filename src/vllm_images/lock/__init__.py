@@ -4,25 +4,36 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from vllm_images import paths, ui
 from vllm_images.errors import UserError
 from vllm_images.network import host_network
+from vllm_tools.spec.devices import device_named
 
 from . import inputs, lockfile, store
 from . import upgrade as upgrading
 from .cpu_torch import cpu_torch
 from .index import File, Index
-from .model import ARCHES, GROUPS, ROWS
+from .model import ARCHES, GROUPS, ROWS, Pins, Row
 from .solve import Previous, Solution, Solver
 from .tree import Tree
 
 
-def lock_release(release: str, upgrade: Sequence[str] = (), source: Path | None = None) -> None:
+def lock_release(
+    release: str,
+    upgrade: Sequence[str] = (),
+    source: Path | None = None,
+    *,
+    device: str | None = None,
+    upgrade_all: bool = False,
+) -> None:
     """Write `release`'s locks, keeping every earlier pin that still fits except those named in `upgrade`."""
     release = re.sub(r"^v(?=\d)", "", release)
+    rows = list(device_named(device).variants.values()) if device else list(ROWS)
     try:
-        _lock(release, upgrading.parse(upgrade), Tree.from_folder(source) if source else Tree({}))
+        overlay = Tree.from_folder(source) if source else Tree({})
+        _lock(release, upgrading.parse(upgrade), overlay, rows, upgrade_all)
     except OSError as error:
         raise UserError(
             f"Locking vLLM {release} failed: {error}.",
@@ -30,45 +41,72 @@ def lock_release(release: str, upgrade: Sequence[str] = (), source: Path | None 
         ) from error
 
 
-def _lock(release: str, upgrades: dict[str, str], overlay: Tree) -> None:
+def _cpu_torch(tree: Tree, release: str, index: Index, previous: Previous, rows: list[Row]) -> Pins:
+    """Empty if no row needs the +cpu wheels, or if the one that does has never been locked and cannot be."""
+    earlier = previous.get(("cpu-upstream", "x86_64"), {})
+    try:
+        return cpu_torch(tree, release, index, earlier) if any(row.cpu_torch for row in rows) else {}
+    except UserError as error:
+        if earlier or error.code != "no-cpu-torch":
+            raise
+        ui.warn(f"cpu-upstream is not locked. {error.cause} {error.fix}")
+        return {}
+
+
+def _record(release: str, index: Index, tree: Tree) -> dict[str, Any]:
+    return {
+        "format": 1,
+        "release": release,
+        "sdist": _named(index.sdist(release)),
+        "wheels": {arch: _named(wheel) for arch in ARCHES if (wheel := index.wheel(release, arch))},
+        "triton_cpu": inputs.triton_cpu(tree),
+        "left_out": {
+            row.name: {
+                rule.name: rule.reason
+                for rule in inputs.left_out(release)
+                if any(rule.applies_to(row.device, arch) for arch in row.arches)
+            }
+            for row in ROWS
+        },
+    }
+
+
+def _lock(release: str, upgrades: dict[str, str], overlay: Tree, rows: list[Row], upgrade_all: bool) -> None:
     network = host_network()
     index = Index(network)
     sdist = index.sdist(release)
     target = paths.writable_locks() / release
     with store.exclusive(target):
-        previous = store.previous(release)
+        previous, root = store.previous(release), paths.locks_holding(release)
         if previous:
             upgrading.require_locked(upgrades, {name for pins in previous.values() for name in pins})
         with ui.step(f"Reading {sdist.filename}"):
             tree = Tree(Tree.from_sdist(index.download(sdist)).files | overlay.files)
-            family = cpu_torch(tree, release, index, previous.get(("cpu-upstream", "x86_64"), {}))
-        left_out = inputs.left_out(release)
-        record = {
-            "format": 1,
-            "release": release,
-            "sdist": _named(sdist),
-            "wheels": {arch: _named(wheel) for arch in ARCHES if (wheel := index.wheel(release, arch))},
-            "triton_cpu": inputs.triton_cpu(tree),
-            "left_out": {
-                row.name: {
-                    rule.name: rule.reason
-                    for rule in left_out
-                    if any(rule.applies_to(row.device, arch) for arch in row.arches)
-                }
-                for row in ROWS
-            },
-        }
-        solution = Solver(network, tree, left_out, family, previous, upgrades).solve()
+            family = _cpu_torch(tree, release, index, previous, rows)
+        record = _record(release, index, tree)
+        aside = store.set_aside(release)
+        rows = [row for row in rows if family or not row.cpu_torch]
+        solver = Solver(
+            network, tree, inputs.left_out(release), family, previous, upgrades, rows, upgrade_all, aside
+        )
+        solution = solver.solve()
         locked = [item for groups in solution.values() for pins in groups.values() for item in pins.items()]
         upgrading.require_locked(upgrades, {name for name, _ in locked})
-        files = {"release.json": json.dumps(record, indent=2) + "\n"}
-        for row in ROWS:
+        untouched = {row for row, _ in previous.keys() - solution.keys()}
+        if names := solver.set_aside | (aside if untouched else set()):
+            record["set_aside"] = sorted(names)
+        earlier = store.contents(root / release) if root else {}
+        files = {name: data.decode() for name, data in earlier.items() if name.split("/")[0] in untouched}
+        files["release.json"] = json.dumps(record, indent=2) + "\n"
+        for row in (row for row in rows if (row.name, row.arches[0]) in solution):
             for group in GROUPS:
                 by_arch = {arch: solution[row.name, arch][group] for arch in row.arches}
                 files[f"{row.name}/{group}.txt"] = lockfile.render(release, row.name, group, by_arch)
         changed = store.write(target, files)
     for line in _moves(previous, solution):
         ui.say(line)
+    if solver.set_aside:
+        ui.say(f"vLLM's test requirements give way for: {', '.join(sorted(solver.set_aside))}")
     if built := sorted({name for name, pin in locked if pin.sdist_only}):
         ui.say(f"No wheel on at least one architecture, so built from the sdist there: {', '.join(built)}")
     ui.say(f"Wrote {target}" if changed else f"{target} is up to date")
@@ -81,7 +119,8 @@ def _named(file: File) -> dict[str, str | None]:
 def _moves(previous: Previous, solution: Solution) -> list[str]:
     """A line for each pin that was added, removed or moved."""
     rows: dict[tuple[str, str, str], set[str]] = {}
-    for (row, arch), before in previous.items():
+    for row, arch in previous.keys() & solution.keys():
+        before = previous[row, arch]
         after = {name: pin for pins in solution[row, arch].values() for name, pin in pins.items()}
         for name in before.keys() | after.keys():
             old, new = (pins[name].version if name in pins else "none" for pins in (before, after))

@@ -18,6 +18,7 @@ def cpu_torch(tree: Tree, release: str, index: Index, previous: Pins) -> Pins:
         raise UserError(
             f"vLLM's requirements/test/cpu.txt pins no +cpu build of {', '.join(absent)}.",
             "Lock a release that does (0.33.0 or later), or add those pins with their hashes.",
+            code="no-cpu-torch",
         )
     releases = index.releases()
     later = releases[releases.index(release) + 1 :][:_LATER_RELEASES_TRIED]
@@ -33,5 +34,6 @@ def cpu_torch(tree: Tree, release: str, index: Index, previous: Pins) -> Pins:
             raise UserError(
                 f"Neither this vLLM nor the releases just after it give hashes for {', '.join(unhashed)}.",
                 "Add them to requirements/test/cpu.txt in a checkout, and lock that with --source.",
+                code="no-cpu-torch",
             )
         donor = Tree.from_sdist(index.download(index.sdist(later.pop(0)))).cpu_torch()

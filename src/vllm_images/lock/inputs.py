@@ -1,7 +1,7 @@
 """What goes into a resolution: vLLM's requirement files, joined with those in requirements/inputs."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ def left_out(release: str) -> list[LeftOut]:
         ) from None
 
 
-def _from_pypi(entry: reqfile.Entry) -> str:
+def from_pypi(entry: reqfile.Entry) -> str:
     """The requirement as PyPI can meet it: the +cpu wheels are put back after the resolution."""
     if entry.requirement.url:
         raise UserError(
@@ -66,18 +66,34 @@ def _from_pypi(entry: reqfile.Entry) -> str:
     return str(entry.requirement)
 
 
-def requirements(tree: Tree, device: str, arch: str) -> dict[str, list[str]]:
+def own_entries(device: str, group: str) -> list[reqfile.Entry]:
+    """What this project adds to vLLM's requirements for one lock file."""
+    ours = {f"requirements/inputs/{file.name}": file.read_bytes() for file in folder().glob("*.in")}
+    names = (f"requirements/inputs/{group}{suffix}.in" for suffix in (f"-{device}", ""))
+    return [entry for name in names if name in ours for entry in reqfile.read(ours, name)]
+
+
+def vllm_entries(tree: Tree, device: str, group: str) -> list[reqfile.Entry]:
+    if group == "runtime":
+        found = [entry for entry in tree.entries(f"{device}.txt") if not _is_triton_cpu(entry)]
+    elif group == "test":
+        found = tree.entries("test/cuda.in")
+    elif (extra := group.removeprefix("extra-")) in VLLM_EXTRAS:
+        where = f"setup.py, extra {extra},"
+        found = [reqfile.Entry(Requirement(text), frozenset(), where) for text in tree.extra(extra)]
+    else:
+        found = []
+    return [replace(entry, where=f"vLLM's {entry.where}") for entry in found]
+
+
+def entries(tree: Tree, device: str, arch: str) -> dict[str, list[reqfile.Entry]]:
     """The direct requirements of each lock file."""
-    ours = {file.name: file.read_bytes() for file in folder().glob("*.in")}
-    entries: dict[str, list[reqfile.Entry]] = {group: [] for group in GROUPS}
-    for group in GROUPS:
-        for name in sorted(ours.keys() & {f"{group}.in", f"{group}-{device}.in"}):
-            entries[group] += reqfile.read(ours, name)
-    entries["runtime"] += [e for e in tree.entries(f"{device}.txt") if not _is_triton_cpu(e)]
-    entries["test"] += tree.entries("test/cuda.in")
-    for extra in VLLM_EXTRAS:
-        entries[f"extra-{extra}"] += [reqfile.Entry(Requirement(r), frozenset()) for r in tree.extra(extra)]
-    return {group: [_from_pypi(e) for e in entries[group] if e.applies_to(arch)] for group in GROUPS}
+    found = {group: own_entries(device, group) + vllm_entries(tree, device, group) for group in GROUPS}
+    return {group: [entry for entry in found[group] if entry.applies_to(arch)] for group in GROUPS}
+
+
+def requirements(tree: Tree, device: str, arch: str) -> dict[str, list[str]]:
+    return {group: list(map(from_pypi, found)) for group, found in entries(tree, device, arch).items()}
 
 
 def _is_triton_cpu(entry: reqfile.Entry) -> bool:
@@ -85,7 +101,7 @@ def _is_triton_cpu(entry: reqfile.Entry) -> bool:
 
 
 def triton_cpu(tree: Tree) -> dict[str, object]:
-    """The `triton_cpu` record of release.json."""
+    """The `triton_cpu` record of release.json. Its URL is empty for a release that names no such wheel."""
     for entry in tree.entries("cpu.txt"):
         url = entry.requirement.url
         if url and _is_triton_cpu(entry) and entry.applies_to("x86_64"):
@@ -100,7 +116,4 @@ def triton_cpu(tree: Tree) -> dict[str, object]:
                 "sha256": _toml("triton-cpu.toml").get(filename),
                 "required": tree.requires_triton_cpu(),
             }
-    raise UserError(
-        "vLLM's requirements/cpu.txt names no triton-cpu wheel for x86_64.",
-        "Lock a release that does (0.33.0 or later), or restore the `triton @ URL` line.",
-    )
+    return {"version": "", "url": "", "sha256": None, "required": tree.requires_triton_cpu(named=False)}

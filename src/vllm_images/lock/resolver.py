@@ -10,6 +10,7 @@ import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from uv import find_uv_bin
 
@@ -19,7 +20,9 @@ from vllm_tools.spec.platform import PYTHON_FULL_VERSION
 
 from .model import MANYLINUX, Pin, Pins, versions
 
-_PIN = re.compile(r"^(\S+)==(\S+)(?: +# via (.*))?$", re.MULTILINE)
+# A package from a file has its URL in place of a version.
+_PIN = re.compile(r"^([\w.-]+)(?:==(\S+)| @ \S+)(?: +# via (.*))?$", re.MULTILINE)
+_LIMITS = ("-c ", "--override ")
 # Any other UV_ variable could change the result, which must depend on the inputs alone.
 _UV_VARIABLES_KEPT = ("UV_CACHE_DIR", "UV_HTTP_TIMEOUT", "UV_HTTP_RETRIES")
 
@@ -40,6 +43,17 @@ def _label(via: str) -> str:
     return "vllm" if group == "runtime" else f"vllm[{group}]"
 
 
+class NoSolution(UserError):
+    def __init__(self, arch: str, said: str) -> None:
+        super().__init__(
+            f"The requirements cannot all be met on {arch}. uv says:\n{said}",
+            "Ask for a version that they allow, change them in a checkout and lock it with --source, "
+            "or name the package with a reason in requirements/inputs/left-out.toml.",
+            code="no-solution",
+        )
+        self.said = said
+
+
 @dataclass(frozen=True)
 class Resolver:
     network: Network
@@ -55,6 +69,7 @@ class Resolver:
         preferences: Mapping[str, str] = {},
         excluded: Iterable[str] = (),
         cut: Mapping[str, Sequence[str]] = {},
+        overrides: Sequence[str] = (),
     ) -> Pins:
         """Resolve `groups` together, without `excluded`. Each package in `cut` loses those dependencies."""
         excludes = [json.dumps(name) for name in excluded]
@@ -67,21 +82,33 @@ class Resolver:
             **inputs,
             "uv.toml": f"exclude-dependencies = [{', '.join(excludes)}]",
             "pins.txt": _text(constraints),
+            "overrides.txt": _text(overrides),
             # uv prefers the versions that it finds in its output file.
             "out.txt": _text(exact(preferences)),
         }
-        output = self._compile(files, [*inputs, "-c", "pins.txt", "--annotation-style=line"], "out.txt")
+        options = ["-c", "pins.txt", "--override", "overrides.txt", "--annotation-style=line"]
         return {
-            name: Pin(version, frozenset(_label(v) for v in via.split(", ") if v and not v.startswith("-c ")))
-            for name, version, via in _PIN.findall(output)
+            name: Pin(
+                version, frozenset(_label(v) for v in via.split(", ") if v and not v.startswith(_LIMITS))
+            )
+            for name, version, via in _PIN.findall(self._compile(files, [*inputs, *options], "out.txt"))
         }
+
+    def describe(self, requirement: str) -> tuple[str, str]:
+        """The name and version that `requirement` selects on its own. A folder's version may be empty."""
+        (package,) = self._listing([requirement])
+        return package["name"], package.get("version", "")
+
+    def _listing(self, requirements: Iterable[str]) -> list[dict[str, Any]]:
+        files = {"all.in": _text(requirements), "uv.toml": ""}
+        return list(
+            tomllib.loads(self._compile(files, ["all.in", "--no-deps"], "pylock.toml")).get("packages", [])
+        )
 
     def hashed(self, pins: Pins) -> Pins:
         """`pins` with the hashes of the wheels that install in the image, or of the sdist if none does."""
-        files = {"all.in": _text(exact(versions(pins))), "uv.toml": ""}
-        listing = tomllib.loads(self._compile(files, ["all.in", "--no-deps"], "pylock.toml"))
         found = {}
-        for package in listing["packages"]:
+        for package in self._listing(exact(versions(pins))):
             name, wheels = package["name"], package.get("wheels")
             digests = frozenset(file["hashes"]["sha256"] for file in wheels or [package["sdist"]])
             found[name] = replace(pins[name], hashes=digests, sdist_only=not wheels)
@@ -109,11 +136,7 @@ class Resolver:
 
     def _failure(self, said: str) -> UserError:
         if "No solution found" in said:
-            return UserError(
-                f"The requirements cannot all be met on {self.arch}. uv says:\n{said}",
-                "Ask for a version that they allow, change them in a checkout and lock it with --source, "
-                "or name the package with a reason in requirements/inputs/left-out.toml.",
-            )
+            return NoSolution(self.arch, said)
         return UserError(
             f"uv could not resolve the requirements for {self.arch}. It says:\n{said}",
             "Check that the package index answers and serves what is named above, then try again.",

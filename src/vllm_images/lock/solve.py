@@ -1,21 +1,25 @@
 """One resolution for each device and architecture, split into the files of each row."""
 
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from vllm_images import ui
 from vllm_images.errors import UserError
 from vllm_images.network import Network
 
-from . import inputs
+from . import give_way, inputs
+from . import upgrade as upgrading
+from .give_way import Groups as Groups
 from .model import ARCHES, GROUPS, ROWS, TORCH_FAMILY, Pins, Row, public, versions
-from .resolver import Resolver, exact
+from .resolver import NoSolution, Resolver, exact
 from .tree import Tree
 
 # Keyed by row name and architecture.
 Previous = dict[tuple[str, str], Pins]
 Solution = dict[tuple[str, str], dict[str, Pins]]
-Groups = dict[str, list[str]]
+Cut = Mapping[str, Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -26,21 +30,46 @@ class Solver:
     cpu_torch: Pins
     previous: Previous
     upgrades: dict[str, str]
+    rows: Sequence[Row] = ROWS
+    upgrade_all: bool = False
+    set_aside_before: frozenset[str] = frozenset()
+    set_aside: set[str] = field(default_factory=set)
+    """Filled by `solve`: the packages whose locked version is outside what vLLM's tests ask for."""
 
     def solve(self) -> Solution:
+        """A device that has never been locked, and cannot be, is skipped while another one can."""
         solution: Solution = {}
+        failures = {}
         # Each resolution prefers what was chosen for x86_64 before it, so that images share layers.
         chosen: dict[str, str] = {}
-        for device in dict.fromkeys(row.device for row in ROWS):
-            for arch in ARCHES:
-                with ui.step(f"Resolving {device} for {arch}"):
-                    groups = inputs.requirements(self.tree, device, arch)
-                    joint = self._joint(device, arch, groups, chosen)
-                    for row in _rows(device, arch):
-                        solution[row.name, arch] = self._split(row, arch, groups, joint)
-                if arch == ARCHES[0]:
-                    chosen |= versions(joint)
+        for device in dict.fromkeys(row.device for row in self.rows):
+            try:
+                solution |= self._device(device, chosen)
+            except NoSolution as error:
+                if self.upgrades or any(self._earlier(device, arch) for arch in ARCHES):
+                    raise
+                failures[device] = error
+        for device, failure in failures.items():
+            if not solution:
+                raise failure
+            ui.warn(f"{device} is not locked. {failure.cause}")
         return solution
+
+    def _device(self, device: str, chosen: dict[str, str]) -> Solution:
+        solution: Solution = {}
+        for arch in (arch for arch in ARCHES if self._rows(device, arch)):
+            with ui.step(f"Resolving {device} for {arch}"):
+                tested = {} if self.upgrade_all else versions(self.tree.tested_pins(device))
+                hints = {name: version for name, version in tested.items() if name not in self.upgrades}
+                groups, cut, joint = self._relaxed_joint(device, arch, hints | chosen)
+                for row in self._rows(device, arch):
+                    solution[row.name, arch] = self._split(row, arch, groups, joint, cut)
+            if arch == ARCHES[0]:
+                chosen |= versions(joint)
+        return solution
+
+    def _rows(self, device: str, arch: str) -> list[Row]:
+        return [row for row in self.rows if row.device == device and arch in row.arches]
 
     def _excluded(self, device: str, arch: str, groups: list[str]) -> list[str]:
         rules = [rule for rule in self.left_out if rule.applies_to(device, arch)]
@@ -51,12 +80,73 @@ class Solver:
             n: pin for n, pin in self.previous.get((row.name, arch), {}).items() if n not in self.upgrades
         }
 
-    def _joint(self, device: str, arch: str, groups: Groups, chosen: dict[str, str]) -> Pins:
-        """Every file's requirements at once. Earlier pins, ours and then vLLM's, are only preferences."""
-        kept = {name: v for row in _rows(device, arch) for name, v in versions(self._kept(row, arch)).items()}
-        tested = {n: v for n, v in versions(self.tree.tested_pins(device)).items() if n not in self.upgrades}
-        hints = tested | chosen
-        constraints = [name + specifier for name, specifier in self.upgrades.items()]
+    def _earlier(self, device: str, arch: str) -> dict[str, str]:
+        rows = (self.previous.get((row.name, arch), {}) for row in self._rows(device, arch))
+        return {name: version for pins in rows for name, version in versions(pins).items()}
+
+    def _relaxed_joint(self, device: str, arch: str, hints: dict[str, str]) -> tuple[Groups, Cut, Pins]:
+        """What ships is decided first wherever an upgrade is concerned, and the tests then make do with it."""
+        groups = inputs.requirements(self.tree, device, arch)
+        free = {*self.upgrades, *self.set_aside_before}
+        if not free and not self.upgrade_all:
+            return groups, {}, self._joint(device, arch, groups, hints)
+        earlier, for_shipping = self._earlier(device, arch), give_way.shipped_groups(groups)
+        entries = [e for group in for_shipping for e in inputs.entries(self.tree, device, arch)[group]]
+        resolver = Resolver(self.network, arch)
+        try:
+            shipped = versions(self._shipped(device, arch, for_shipping, hints))
+        except NoSolution:
+            upgrading.explain_conflict(self.upgrades, entries, resolver)
+            raise
+        firm = {
+            name: version
+            for name, version in shipped.items()
+            if name in free or self.upgrade_all or version != earlier.get(name, version)
+        }
+        loose = give_way.loosened(groups, give_way.unmet(groups, firm) | (free - shipped.keys()))
+        # Without these floors, uv would go back to a test package so old that it has no opinion.
+        for_tests = earlier.keys() - shipped.keys() - free
+        floors = [f"{name}>={earlier[name]}" for name in for_tests]
+        cut: Cut = {}
+        try:
+            joint = self._joint(device, arch, loose, hints, [*exact(firm), *floors])
+        except NoSolution:
+            direct = {entry.name for entry in inputs.entries(self.tree, device, arch)["test"]}
+            cut = dict.fromkeys(sorted((for_tests | direct) - shipped.keys()), sorted(firm))
+            joint = self._joint(device, arch, loose, hints, exact(firm), cut)
+            self.set_aside.update(name for name in firm if name in free or firm[name] != earlier.get(name))
+        self.set_aside.update(give_way.unmet(groups, versions(joint)))
+        for name in sorted(joint.keys() & self.upgrades.keys()) if arch == ARCHES[0] else ():
+            if not self.upgrades[name]:
+                upgrading.check_moved(
+                    name,
+                    earlier.get(name),
+                    joint[name].version,
+                    entries,
+                    resolver,
+                    lambda more: self._joint(device, arch, loose, hints, [more], cut),
+                )
+        return loose, cut, joint
+
+    def _shipped(self, device: str, arch: str, groups: Groups, hints: dict[str, str]) -> Pins:
+        if floors := upgrading.floors(self.upgrades, self.upgrade_all, self._earlier(device, arch)):
+            with suppress(NoSolution):  # The requirements themselves have changed.
+                return self._joint(device, arch, groups, hints, floors)
+        return self._joint(device, arch, groups, hints)
+
+    def _joint(
+        self,
+        device: str,
+        arch: str,
+        groups: Groups,
+        hints: dict[str, str],
+        more: Sequence[str] = (),
+        cut: Mapping[str, Sequence[str]] = {},
+    ) -> Pins:
+        """The requirements of `groups` at once. Earlier pins, ours and then vLLM's, are only preferences."""
+        earlier = {} if self.upgrade_all else self._earlier(device, arch)
+        kept = {name: version for name, version in earlier.items() if name not in self.upgrades}
+        constraints = [*more, *(name + specifier for name, specifier in self.upgrades.items())]
         if device == "cpu":
             constraints += exact(versions(self.cpu_torch))
         while True:
@@ -65,6 +155,7 @@ class Solver:
                 constraints=constraints,
                 preferences=hints | kept,
                 excluded=self._excluded(device, arch, list(groups)),
+                cut=cut,
             )
             joint = Resolver(self.network, arch, cache_first=True).hashed(joint)
             # vLLM tests on another Python, so a version of its choice may have no wheel for ours.
@@ -73,9 +164,9 @@ class Solver:
                 return joint
             hints = {name: version for name, version in hints.items() if name not in unfit}
 
-    def _split(self, row: Row, arch: str, groups: Groups, joint: Pins) -> dict[str, Pins]:
+    def _split(self, row: Row, arch: str, groups: Groups, joint: Pins, cut: Cut) -> dict[str, Pins]:
         """uv finds what each file needs under the joint pins: extras make that more than a graph walk."""
-        available = _with_earlier_hashes(
+        available = with_earlier_hashes(
             joint | self.cpu_torch if row.cpu_torch else joint, self._kept(row, arch)
         )
 
@@ -85,7 +176,7 @@ class Solver:
                 {name: groups[name] for name in names},
                 constraints=exact(versions(joint)),
                 excluded=self._excluded(row.device, arch, names),
-                cut=_gpu_dependencies(joint) if row.cpu_torch else {},
+                cut={**cut, **(_gpu_dependencies(joint) if row.cpu_torch else {})},
             )
 
         with ThreadPoolExecutor() as pool:
@@ -100,11 +191,7 @@ class Solver:
         }
 
 
-def _rows(device: str, arch: str) -> list[Row]:
-    return [row for row in ROWS if row.device == device and arch in row.arches]
-
-
-def _with_earlier_hashes(pins: Pins, kept: Pins) -> Pins:
+def with_earlier_hashes(pins: Pins, kept: Pins) -> Pins:
     """A pin that stays keeps its hashes: a file that appears on the index later is not trusted unasked."""
     same = {n: old for n, old in kept.items() if n in pins and pins[n].version == old.version and old.hashes}
     for name, old in same.items():

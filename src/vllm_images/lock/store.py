@@ -4,16 +4,18 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vllm_images import paths, ui
+from vllm_images.errors import UserError
+from vllm_tools.plan.pins import read_release
 
 from . import reqfile
 from .model import GROUPS, ROWS, Pins
 
 
-def _contents(folder: Path) -> dict[str, bytes]:
+def contents(folder: Path) -> dict[str, bytes]:
     return {f.relative_to(folder).as_posix(): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
 
 
@@ -52,7 +54,7 @@ def previous(release: str) -> dict[tuple[str, str], Pins]:
     if root is None:
         return {}
     found: dict[tuple[str, str], Pins] = {}
-    for row in ROWS:
+    for row in (row for row in ROWS if (root / release / row.name).is_dir()):
         wanted = [root / release / row.name / f"{group}.txt" for group in GROUPS]
         files = {str(file): file.read_bytes() for file in wanted if file.is_file()}
         entries = [entry for name in files for entry in reqfile.read(files, name)]
@@ -60,10 +62,18 @@ def previous(release: str) -> dict[tuple[str, str], Pins]:
     return found
 
 
+def set_aside(release: str) -> frozenset[str]:
+    """The packages for which an earlier upgrade has made vLLM's test requirements give way."""
+    with suppress(UserError):  # A damaged record is written anew.
+        if root := paths.locks_holding(release):
+            return frozenset(read_release(root, release).get("set_aside", ()))
+    return frozenset()
+
+
 def write(target: Path, files: Mapping[str, str]) -> bool:
     """Replace `target` with a folder of `files`, never a mix of old and new. False if it already is that."""
     encoded = {name: text.encode() for name, text in files.items()}
-    if _contents(target) == encoded:
+    if contents(target) == encoded:
         return False
     new = _staging(target) / "new"
     try:

@@ -68,8 +68,11 @@ class Tree:
             "Write that entry of extras_require as a list of strings.",
         )
 
-    def requires_triton_cpu(self) -> bool:
-        """False only where vLLM is seen to do no more than warn on an x86 CPU without Triton."""
+    def requires_triton_cpu(self, named: bool = True) -> bool:
+        """False only where vLLM is seen to do no more than warn on an x86 CPU without Triton.
+
+        A release whose requirements have not `named` the wheel may also not look for it at all.
+        """
         reactions = [
             ast.unparse(statement)
             for node in ast.walk(self._module(_CPU_PLATFORM))
@@ -77,7 +80,9 @@ class Tree:
             and all(word in ast.unparse(node.test) for word in ("not HAS_TRITON", "X86"))
             for statement in node.body
         ]
-        return not reactions or not all(reaction.startswith("logger.warning") for reaction in reactions)
+        return (named and not reactions) or not all(
+            reaction.startswith("logger.warning") for reaction in reactions
+        )
 
     def _module(self, name: str) -> ast.Module:
         try:

@@ -1,12 +1,19 @@
-"""The pins that `--upgrade-package` sets free."""
+"""The pins that `--upgrade-package` sets free, and what holds those that do not move."""
 
 import difflib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
+from vllm_images import ui
 from vllm_images.errors import UserError
+from vllm_tools import protected
+from vllm_tools.facts import Facts
+
+from .reqfile import Entry
+from .resolver import NoSolution, Resolver
 
 
 def parse(arguments: Sequence[str]) -> dict[str, str]:
@@ -33,5 +40,75 @@ def require_locked(wanted: Collection[str], locked: Collection[str]) -> None:
             hint = f"Did you mean {' or '.join(near)}? " if near else ""
             raise UserError(
                 f"{name} is not in the locks, so there is no pin to move.",
-                f"{hint}To add a package to an image, use `vllm-images build --with {name}`.",
+                f"{hint}To add a package to an image, name it under `packages` in an image file (`vllm-images init`).",
             )
+
+
+def floors(wanted: Mapping[str, str], upgrade_all: bool, earlier: Mapping[str, str]) -> list[str]:
+    """Constraints that keep an upgrade from moving another package back, unless it names a version."""
+    upgrading = (wanted or upgrade_all) and not any(wanted.values())
+    return [f"{name}>={version}" for name, version in earlier.items()] if upgrading else []
+
+
+def holders(name: str, version: str, entries: Iterable[Entry]) -> list[str]:
+    """The direct requirements that rule out that version, each with its file."""
+    return sorted(
+        {
+            f"{entry.where} allows {name}{entry.requirement.specifier}"
+            for entry in entries
+            if entry.name == name and not entry.requirement.specifier.contains(version, prereleases=True)
+        }
+    )
+
+
+def held(name: str, version: str, reasons: Sequence[str], locked: str = "") -> UserError:
+    keys = f'overrides = ["{name}=={version}"]'
+    if protected.is_protected(name, Facts.of_lock("cuda", {})):
+        keys += f' and unprotect = ["{name}"]'
+    return UserError(
+        f"{name} {f'stays at {locked}, and ' if locked else ''}cannot move to {version}:\n"
+        + "\n".join(f"  {reason}" for reason in reasons),
+        f"To install it all the same, write {keys} in an image file (`vllm-images init`), and lock that.",
+        code="pin-held",
+    )
+
+
+def explain_conflict(wanted: Mapping[str, str], entries: Sequence[Entry], resolver: Resolver) -> None:
+    """Raise if a version that was asked for is ruled out by a direct requirement."""
+    for name, specifier in wanted.items():
+        try:
+            version = resolver.describe(name + specifier)[1]
+        except NoSolution:
+            continue
+        if specifier and (reasons := holders(name, version, entries)):
+            raise held(name, version, reasons)
+
+
+def check_moved(
+    name: str,
+    before: str | None,
+    after: str,
+    entries: Sequence[Entry],
+    resolver: Resolver,
+    attempt: Callable[[str], object],
+) -> None:
+    """Say why a pin is below the index's newest version. One that has not moved at all is an error.
+
+    `attempt` resolves again with one more constraint, so that uv can name a holder that is no direct requirement.
+    """
+    newest = resolver.describe(name)[1]
+    if Version(newest) <= Version(after):
+        if after == before:
+            ui.say(f"{name} {after} is the newest version on the index.")
+        return
+    if not (reasons := holders(name, newest, entries)):
+        try:
+            attempt(f"{name}=={newest}")
+            reasons = [
+                f"another package would have to move back, which --upgrade-package {name}=={newest} allows"
+            ]
+        except NoSolution as error:
+            reasons = [line.strip().removeprefix("cause: ") for line in error.said.splitlines()[1:]]
+    if after == before:
+        raise held(name, newest, reasons, after)
+    ui.say(held(name, newest, reasons).cause)
