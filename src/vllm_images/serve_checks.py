@@ -51,6 +51,7 @@ def engine_fits(engine: Engine, device: str) -> None:
         raise UserError(
             "The engine cannot give a container a GPU: it has no NVIDIA runtime.",
             "Install the NVIDIA Container Toolkit and restart the engine, or use --device cpu.",
+            code="no-gpu",
         )
 
 

@@ -114,7 +114,7 @@ class Plan:
         if os.path.exists(self.model):
             path = Path(self.model).resolve()
             model = [f"/model/{Path(os.path.abspath(self.model)).name}"]
-            docker += self._local_model(path, model[0])
+            docker += local_model(self.engine, path, model[0])
             if "served-model-name" not in self.options:
                 model += ["--served-model-name", self.model]
         return [*docker, "--", self.image, *model, *listen, *self._kv_cache(), *self.vllm_args]
@@ -147,18 +147,20 @@ class Plan:
         size = min(free or total // 2, total) // 4 // self._workers // MIB
         return ["--kv-cache-memory-bytes", f"{max(256, size - size % 256)}M"]
 
-    def _local_model(self, path: Path, target: str) -> list[str]:
-        entries = sorted(path.iterdir()) if path.is_dir() else []
-        mounts = {target: path}
-        if any(entry.is_symlink() for entry in entries):
-            # A snapshot in the Hub's cache links to files outside itself.
-            mounts = {f"{target}/{entry.name}": entry.resolve() for entry in entries if entry.exists()}
-        docker = [mount("bind", source, inside, "readonly") for inside, source in mounts.items()]
-        # Weights are often saved for their owner alone. The image runs under any user.
-        for status in (entry.stat() for entry in (path, *entries) if entry.exists()):
-            if not status.st_mode & 0o004:
-                return [*docker, f"--user={0 if is_rootless(self.engine) else status.st_uid}:0"]
-        return docker
+
+def local_model(engine: Engine, path: Path, target: str) -> list[str]:
+    """Docker's options that show the model at `path` as `target`."""
+    entries = sorted(path.iterdir()) if path.is_dir() else []
+    mounts = {target: path}
+    if any(entry.is_symlink() for entry in entries):
+        # A snapshot in the Hub's cache links to files outside itself.
+        mounts = {f"{target}/{entry.name}": entry.resolve() for entry in entries if entry.exists()}
+    docker = [mount("bind", source, inside, "readonly") for inside, source in mounts.items()]
+    # Weights are often saved for their owner alone. The image runs under any user.
+    for status in (entry.stat() for entry in (path, *entries) if entry.exists()):
+        if not status.st_mode & 0o004:
+            return [*docker, f"--user={0 if is_rootless(engine) else status.st_uid}:0"]
+    return docker
 
 
 def mount(kind: str, source: str | Path, target: str, *flags: str) -> str:

@@ -10,7 +10,9 @@ import pytest
 
 from support import serving
 from support.containers import wait_for
-from support.serving import MODEL, QUESTION
+from support.serving import MODEL
+from vllm_images.acceptance import checks
+from vllm_images.acceptance.server import Server
 
 pytestmark = pytest.mark.cpu
 
@@ -25,16 +27,19 @@ def server(module_containers, image, hub_options):
     return serving.start_server(module_containers, image, cache, UID, environment=injected).wait_until_ready()
 
 
-def test_answer(server):
-    assert "Paris" in server.answer()
+@pytest.fixture(scope="module")
+def checked(server, engine):
+    """The same server, for the checks of `vllm-images test`."""
+    return Server(engine, server.container.name, server.url, MODEL, {"Authorization": "Bearer key"})
 
 
-def test_streamed_answer(server):
-    with server.client() as client:
-        stream = client.chat.completions.create(model=MODEL, max_tokens=16, stream=True, **QUESTION)
-        pieces = [chunk.choices[0].delta.content or "" for chunk in stream]
-    assert len(pieces) > 2
-    assert "Paris" in "".join(pieces)
+def test_answer(server, checked):
+    assert "Paris" in checks.answers(checked)
+    assert "Paris" in server.answer()  # Through OpenAI's client.
+
+
+def test_streamed_answer(checked):
+    assert "Paris" in checks.streams(checked)
 
 
 def test_the_model_was_compiled_into_this_users_and_cpus_cache(server):
@@ -56,12 +61,9 @@ def test_nothing_tried_to_write_elsewhere(server):
     assert not re.search("Traceback|Permission denied|Read-only file system", log), log
 
 
-def test_health_check_follows_the_port(server):
-    def healthy():
-        server.container.reload()
-        return server.container.health == "healthy"
-
-    wait_for(healthy, 60, "the image's health check to pass")
+def test_health_check_follows_the_port(server, checked):
+    checks.turns_healthy(checked)
+    server.container.reload()
     assert server.url.rpartition(":")[2] in server.container.attrs["State"]["Health"]["Log"][-1]["Output"]
 
 
@@ -73,14 +75,5 @@ def test_no_zombies(server):
     wait_for(none, 10, "every ended process to be reaped")
 
 
-def test_stop_in_the_middle_of_a_stream(server):
-    request = {"model": MODEL, "prompt": "Once", "max_tokens": 1000, "ignore_eos": True, "stream": True}
-    headers = {"Authorization": "Bearer key"}
-    with (
-        server.http() as http,
-        http.stream("POST", "/v1/completions", json=request, headers=headers) as reply,
-    ):
-        events = reply.iter_lines()
-        assert next(events).startswith("data: {")
-        # 143: vLLM sometimes keeps waiting for the aborted stream, and the launcher ends it. A kill is 137.
-        assert serving.stop(server.container) in (0, 143), serving.log(server.container)
+def test_stop_in_the_middle_of_a_stream(checked):
+    assert "with status" in checks.stops_in_time(checked, 5)

@@ -2,7 +2,8 @@
 
 It loads no model: a chat's answer names the stand-in and repeats the question.
 Like vLLM, it binds its port first, shares that port with other servers, and listens only once it has "loaded",
-which takes VLLM_STAND_IN_LOAD_SECONDS.
+which takes VLLM_STAND_IN_LOAD_SECONDS. It has a worker, and ends with status 0 when that dies.
+VLLM_STAND_IN_FAULT plants a fault: `crashes`, `is mute`, `does not stream` or `ignores SIGTERM`.
 """
 
 import argparse
@@ -11,10 +12,12 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 NAME = "stand-in vLLM"
+FAULT = os.environ.get("VLLM_STAND_IN_FAULT")
 
 
 def answer_to(question):
@@ -24,7 +27,7 @@ def answer_to(question):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         status, reply = self.reply()
-        body = b"" if reply is None else json.dumps(reply).encode()
+        body = b"" if reply is None else (reply if isinstance(reply, str) else json.dumps(reply)).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
@@ -48,8 +51,11 @@ class Handler(BaseHTTPRequestHandler):
                 return 200, {"object": "list", "data": [{"id": model, "object": "model"}]}
             case "POST", "/tokenize":
                 return 200, {"count": len(text.encode()), "tokens": list(text.encode())}
+            case "POST", "/v1/chat/completions" if request.get("stream") and FAULT != "does not stream":
+                events = [json.dumps({"choices": [{"delta": {"content": each}}]}) for each in answer_to(text)]
+                return 200, "".join(f"data: {event}\n\n" for event in (*events, "[DONE]"))
             case "POST", "/v1/chat/completions":
-                message = {"role": "assistant", "content": answer_to(text)}
+                message = {"role": "assistant", "content": "" if FAULT == "is mute" else answer_to(text)}
                 choice = {"index": 0, "message": message, "finish_reason": "stop"}
                 return 200, {"object": "chat.completion", "model": model, "choices": [choice]}
         return 404, {"detail": "Not Found"}
@@ -68,11 +74,26 @@ class Server(ThreadingHTTPServer):
         super().server_activate()
 
 
+def start_worker():
+    """The worker ends with the server, when its pipe closes."""
+    reading, writing = os.pipe()
+    if not (worker := os.fork()):
+        os.close(writing)
+        with open("/proc/self/comm", "w") as name:
+            name.write("VLLM::Worker")
+        os.read(reading, 1)
+        os._exit(0)
+    threading.Thread(target=lambda: (os.waitpid(worker, 0), os._exit(0)), daemon=True).start()
+
+
 def main():
     if sys.argv[1:2] != ["serve"]:
         print(NAME)
         return
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    if FAULT == "crashes":
+        sys.exit("a planted crash")
+    signal.signal(signal.SIGTERM, signal.SIG_IGN if FAULT == "ignores SIGTERM" else lambda *_: sys.exit(0))
+    start_worker()
     parser = argparse.ArgumentParser("vllm serve", allow_abbrev=False)
     parser.add_argument("--model", default="stand-in")
     parser.add_argument("--served-model-name")

@@ -245,3 +245,13 @@ def test_podmans_history_is_read_or_reported_as_missing(found, tmp_path, history
     taken = take_inventory(scripted_docker(tmp_path, answers), "a")
     assert [layer.size for layer in taken.layers] == sizes
     assert any("layers are not listed" in gap for gap in taken.gaps) == (not sizes)
+
+
+def test_the_sbom_names_the_source_package_for_trivy(inventory):
+    (package,) = (
+        each for each in json.loads(sbom.render(inventory))["components"] if each["name"] == "libstdc++6"
+    )
+    properties = {
+        each["name"].removeprefix("aquasecurity:trivy:"): each["value"] for each in package["properties"]
+    }
+    assert (properties["SrcName"], properties["SrcVersion"]) == ("gcc-14", "14.2")

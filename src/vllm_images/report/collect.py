@@ -10,6 +10,7 @@ import csv
 import json
 import os
 import re
+import sys
 from collections import Counter
 from contextlib import suppress
 from email.message import Message
@@ -115,6 +116,7 @@ def debian_packages(root: str, owners: dict[str, dict[str, Any]]) -> list[dict[s
             "licences": sorted(set(re.findall(r"^License:[ \t]*(\S.*?)[ \t]*$", notice, re.MULTILINE))),
             "arch": arch,
             "source": fields.get("Source", "").split(" ")[0],
+            "source_version": fields.get("Source", "").partition(" (")[2].rstrip(")"),
             "size": 0,
         }
         packages.append(package)
@@ -149,5 +151,20 @@ def collect(root: str) -> dict[str, Any]:
     }
 
 
+def names(root: str) -> dict[str, Any]:
+    """Only the Python packages' metadata. No folder inside a package is entered."""
+    found = []
+    for folder, subfolders, _ in os.walk(root):
+        if folder.endswith(("/site-packages", "/dist-packages")):
+            for pattern in ("*.dist-info/METADATA", "*.egg-info/PKG-INFO", "*.egg-info"):
+                paths = filter(os.path.isfile, glob(os.path.join(escape(folder), pattern)))
+                found += [(folder, headers(read(path))) for path in paths]
+            subfolders.clear()
+        elif folder == root:
+            subfolders[:] = set(subfolders) - set(NOT_THE_IMAGE)
+    packages = [{"name": m["Name"], "version": m.get("Version", ""), "location": where} for where, m in found]
+    return {"packages": [package for package in packages if package["name"]]}
+
+
 if __name__ == "__main__":
-    print(json.dumps(collect("/")))
+    print(json.dumps((names if "--names" in sys.argv else collect)("/")))

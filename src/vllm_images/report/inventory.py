@@ -50,6 +50,8 @@ class Item:
     arch: str = ""
     source: str = ""
     sha256: str = ""
+    source_version: str = ""
+    """Empty, like `source`, where it is the package's own."""
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,11 @@ def take_inventory(engine: Engine, image: str) -> Inventory:
             f"The engine has no image named {image}.", "Build or pull it first; `docker images` lists them."
         )
     # By ID from here on, in case a build moves the tag meanwhile.
-    history = _history(engine, details["Id"])
+    history = read_history(engine, details["Id"])
     return assemble(image, details["Id"], history, _run_collector(engine, image, details))
 
 
-def _history(engine: Engine, image: str) -> list[dict[str, str]]:
+def read_history(engine: Engine, image: str) -> list[dict[str, str]]:
     """Podman spells some keys in lower case and leaves empty ones out, and its socket may fail to answer."""
     listed = engine.run("history", "--no-trunc", "--human=false", "--format={{json .}}", image, check=False)
     rows = (json.loads(row) for row in listed.stdout.split("\n") if row)
@@ -107,12 +109,12 @@ def _history(engine: Engine, image: str) -> list[dict[str, str]]:
 def assemble(image: str, image_id: str, history: list[dict[str, str]], found: dict[str, Any]) -> Inventory:
     layers = [Layer(_command(row), int(row["Size"])) for row in reversed(history) if int(row["Size"])]
     hashes = _only_hashes(found["lock"])
-    items = [Item("loose", _printable(folder), size) for folder, size in found["loose"].items() if size]
+    items = [Item("loose", printable(folder), size) for folder, size in found["loose"].items() if size]
     for package in found["packages"]:
         fields: dict[str, Any] = {
-            key: _printable(value) if isinstance(value, str) else value for key, value in package.items()
+            key: printable(value) if isinstance(value, str) else value for key, value in package.items()
         }
-        fields["licences"] = [_printable(licence) for licence in package["licences"]]
+        fields["licences"] = [printable(licence) for licence in package["licences"]]
         if package.get("location", "").startswith(LOCKED_ENVIRONMENT) and not package["bundled_in"]:
             fields["sha256"] = hashes.get(f"{canonicalize_name(package['name'])}=={package['version']}", "")
         items.append(Item(**fields))
@@ -120,7 +122,12 @@ def assemble(image: str, image_id: str, history: list[dict[str, str]], found: di
     return Inventory(image, image_id, found["distro"], found["distro_version"], layers, items)
 
 
-def _run_collector(engine: Engine, image: str, details: dict[str, Any]) -> dict[str, Any]:
+def list_python_packages(engine: Engine, image: str, details: dict[str, Any]) -> list[dict[str, Any]]:
+    """Without their sizes, which take most of an inventory's time."""
+    return list(_run_collector(engine, image, details, "--names")["packages"])
+
+
+def _run_collector(engine: Engine, image: str, details: dict[str, Any], *arguments: str) -> dict[str, Any]:
     source = Path(__file__).with_name("collect.py").read_text(encoding="utf-8")
     reason = ""
     for python in INTERPRETERS:
@@ -128,7 +135,16 @@ def _run_collector(engine: Engine, image: str, details: dict[str, Any]) -> dict[
         options = ("--rm", "--interactive", f"--name={name}", *SANDBOX, f"--entrypoint={python}")
         try:
             done = engine.run(
-                "run", *options, details["Id"], "-I", "-S", "-", input=source, check=False, timeout=900
+                "run",
+                *options,
+                details["Id"],
+                "-I",
+                "-S",
+                "-",
+                *arguments,
+                input=source,
+                check=False,
+                timeout=900,
             )
         except BaseException:  # a timeout or Ctrl-C ends the client, not the container
             engine.run("rm", "--force", "--volumes", name, check=False, timeout=60)
@@ -144,10 +160,11 @@ def _run_collector(engine: Engine, image: str, details: dict[str, Any]) -> dict[
             )
         if done.returncode != 127 or "shared libraries" in done.stderr:  # else there is no such program
             said = done.stderr.strip().partition("\n")[0] if done.returncode in (125, 126) else last_error
-            reason = reason or f"`{python}` exited with {done.returncode}: {_printable(said) or 'no report'}"
+            reason = reason or f"`{python}` exited with {done.returncode}: {printable(said) or 'no report'}"
     raise UserError(
         f"Cannot list the packages of {image}: {reason or 'it has no `python` or `python3`'}.",
         "Use an image that has Python 3.8 or newer on its PATH. `docker history` shows any image's layers.",
+        code="" if reason else "no-python",
     )
 
 
@@ -155,7 +172,7 @@ def _command(row: dict[str, str]) -> str:
     text = " ".join((row["CreatedBy"] or row["Comment"] or "(imported)").split()).removesuffix(" # buildkit")
     if shell := SHELL_PREFIX.match(text):
         text = ("" if shell[1] else "RUN ") + text[shell.end() :]
-    return _printable(redact(ARGUMENTS_PREFIX.sub("RUN ", text)))
+    return printable(redact(ARGUMENTS_PREFIX.sub("RUN ", text)))
 
 
 def _only_hashes(lock: str) -> dict[str, str]:
@@ -169,6 +186,6 @@ def _only_hashes(lock: str) -> dict[str, str]:
     return {pin: found.pop() for pin, found in hashes.items() if len(found) == 1}
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """An image's text must not steer the terminal."""
     return "".join(character if character.isprintable() else "\ufffd" for character in text)

@@ -44,6 +44,9 @@ def render(inventory: Inventory) -> str:
 def _component(item: Item, inventory: Inventory) -> Component:
     purl = _purl(item, inventory)
     facts = {"size": str(item.size), "location": item.location, "bundled-in": item.bundled_in}
+    properties = {f"vllm-images:{key}": value for key, value in facts.items()}
+    if item.kind == "debian":
+        properties |= {f"aquasecurity:trivy:{key}": value for key, value in _source_package(item).items()}
     return Component(
         name=item.name,
         version=item.version[:1024] or None,  # the schema's limit
@@ -51,10 +54,21 @@ def _component(item: Item, inventory: Inventory) -> Component:
         bom_ref=f"{purl or item.name} {item.location}".strip(),  # one version can be installed in two places
         licenses=_licences(item.licences),
         hashes=[HashType(alg=HashAlgorithm.SHA_256, content=item.sha256)] if item.sha256 else [],
-        properties=[
-            Property(name=f"vllm-images:{key}", value=value) for key, value in facts.items() if value
-        ],
+        properties=[Property(name=name, value=value) for name, value in properties.items() if value],
     )
+
+
+def _source_package(item: Item) -> dict[str, str]:
+    """Debian's advisories name source packages, and Trivy reads those only from these properties."""
+    epoch, version, release = re.findall(
+        r"^(?:(\d+):)?(.*?)(?:-([^-]*))?$", item.source_version or item.version
+    )[0]
+    return {
+        "SrcName": item.source or item.name,
+        "SrcEpoch": epoch,
+        "SrcVersion": version,
+        "SrcRelease": release,
+    }
 
 
 def _purl(item: Item, inventory: Inventory) -> PackageURL | None:

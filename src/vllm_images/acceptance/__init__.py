@@ -1,0 +1,114 @@
+"""`vllm-images test`: the doctor, and then a real server under the restricted pod's rules."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from vllm_images import serve_checks, ui
+from vllm_images.acceptance import checks
+from vllm_images.acceptance.results import Result, junit
+from vllm_images.acceptance.server import Failed, Pod, Server, prepare_pod
+from vllm_images.doctor import examine
+from vllm_images.engine import Engine
+from vllm_images.errors import UserError
+
+COULD_NOT_TEST = 2
+_STATUS = {"ok": "passed", "warning": "passed", "fault": "failed", "skipped": "skipped", "unknown": "error"}
+# A server can end only once. The second one starts from the first one's caches.
+SERVERS: tuple[dict[str, Callable[[Server], str]], ...] = (
+    {
+        "starts": checks.starts,
+        "answers": checks.answers,
+        "streams": checks.streams,
+        "turns healthy": checks.turns_healthy,
+        "stops in time": checks.stops_in_time,
+    },
+    {"starts again": checks.starts, "fails when its worker is killed": checks.fails_when_a_worker_dies},
+)
+
+
+def _doctor(engine: Engine, image: str, gpu: bool) -> tuple[str, list[Result]]:
+    report = examine(engine, image, gpu)
+    return report.device, [
+        Result(
+            "doctor",
+            each.check,
+            _STATUS[each.status],
+            each.summary,
+            "\n".join([*each.details, each.fix]).strip(),
+        )
+        for each in report.findings
+    ]
+
+
+def _run(name: str, check: Callable[[], str], server: Server) -> Result:
+    started = time.monotonic()
+    try:
+        return Result("server", name, "passed", check(), seconds=time.monotonic() - started)
+    except Failed as failure:
+        return Result("server", name, "failed", str(failure), server.log(), time.monotonic() - started)
+
+
+def _skipped(reason: str, *groups: dict[str, Callable[[Server], str]]) -> list[Result]:
+    return [Result("server", name, "skipped", reason) for group in groups for name in group]
+
+
+def _servers(pod: Pod) -> Iterator[Result]:
+    for number, group in enumerate(SERVERS):
+        with pod.server() as server:
+            for name, check in group.items():
+                yield (result := _run(name, partial(check, server), server))
+                if check is checks.starts and result.status == "failed":
+                    yield from _skipped("the server did not start", *SERVERS[number:])[1:]
+                    return
+
+
+def _has_gpu(engine: Engine) -> bool:
+    try:
+        serve_checks.engine_fits(engine, "cuda")
+    except UserError as error:
+        if error.code != "no-gpu":
+            raise
+        return False
+    return True
+
+
+def _results(engine: Engine, image: str, model: str) -> Iterator[Result]:
+    if not (details := engine.inspect_image(image)):
+        raise UserError(f"The engine has no image named {image}.", "Build it, or `docker pull` it first.")
+    labels, gpu = details["Config"].get("Labels") or {}, _has_gpu(engine)
+    with ui.step(f"Examining {image}"):
+        device, found = _doctor(engine, image, gpu and labels.get("vllm-images.device") != "cpu")
+    yield from found
+    if (target := labels.get("vllm-images.target", "vllm-openai")) != "vllm-openai":
+        yield from _skipped(f"a {target} image starts no server", *SERVERS)
+    elif device != "cpu" and not gpu:
+        yield from _skipped("the engine has no GPU", *SERVERS)
+    else:
+        with ExitStack() as cleanup:
+            yield from _servers(prepare_pod(engine, image, device, model, cleanup))
+
+
+def accept(engine: Engine, image: str, model: str, report: Path | None = None) -> int:
+    """Print each result as it comes. Return 0 if the image passed, 1 if it failed, and 2 if that is not known."""
+    results = []
+    try:
+        for result in _results(engine, image, model):
+            results.append(result)
+            print(result.lines(), flush=True)
+    except UserError as error:
+        results.append(Result("set-up", "could test", "error", error.cause, error.fix))
+        ui.say(error.report())
+    if report:
+        report.parent.mkdir(parents=True, exist_ok=True)
+        report.write_bytes(junit(image, results))
+    statuses = [result.status for result in results]
+    counts = (
+        f"{statuses.count(each)} {each}"
+        for each in ("passed", "failed", "skipped", "error")
+        if each in statuses
+    )
+    print(f"\n{image}: {', '.join(counts)}")
+    return 1 if "failed" in statuses else COULD_NOT_TEST if "error" in statuses else 0

@@ -1,0 +1,85 @@
+"""A difference as a table, as JSON, and as Markdown for a pull request."""
+
+import json
+import re
+from dataclasses import asdict
+
+from rich.filesize import decimal
+
+from vllm_images.diff.compare import Difference
+from vllm_images.report.inventory import printable
+
+FORMAT = 1
+TITLES = {
+    "python": "Python packages",
+    "debian": "Debian packages",
+    "patches": "Patches",
+    "labels": "Labels",
+    "variables": "Variables",
+    "settings": "Settings",
+}
+
+
+def _summary(difference: Difference) -> list[str]:
+    old, new = difference.old, difference.new
+    gaps = list(dict.fromkeys(old.gaps + new.gaps))
+    if not difference.differs:
+        return ["The images do not differ.", *gaps]
+    return [
+        *([] if any(difference.changes.values()) else ["Only the files in their layers differ."]),
+        f"Size: {decimal(old.size, precision=2)} -> {decimal(new.size, precision=2)}.",
+        f"A node with the old image pulls {len(new.layers) - difference.shared_layers} of {len(new.layers)} layers: "
+        f"{decimal(difference.pull_bytes)} before compression.",
+        *gaps,
+    ]
+
+
+def _rows(difference: Difference) -> dict[str, list[list[str]]]:
+    return {
+        TITLES[section]: [
+            ["-" if cell is None else printable(cell) or '""' for cell in (each.name, each.old, each.new)]
+            for each in changes
+        ]
+        for section, changes in difference.changes.items()
+        if changes
+    }
+
+
+def table(difference: Difference) -> str:
+    lines = [f"{difference.old.image} -> {difference.new.image}", ""]
+    for title, rows in _rows(difference).items():
+        rows = [[title.upper(), "OLD", "NEW"], *rows]
+        names, olds = (min(max(len(row[column]) for row in rows), 48) for column in (0, 1))
+        lines += [*(f"{name:<{names}}  {old:<{olds}}  {new}" for name, old, new in rows), ""]
+    return "\n".join([*lines, *_summary(difference)])
+
+
+def _escaped(text: str) -> str:
+    """An image's text must not become markup, a link or a mention."""
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text).replace("@", "@&#8203;")
+
+
+def markdown(difference: Difference) -> str:
+    lines = [f"### {_escaped(difference.old.image)} → {_escaped(difference.new.image)}", ""]
+    lines += [f"- {_escaped(line.replace('->', '→'))}" for line in _summary(difference)]
+    for title, rows in _rows(difference).items():
+        lines += ["", f"| {title} | Old | New |", "|---|---|---|"]
+        lines += [f"| {' | '.join(map(_escaped, row))} |" for row in rows]
+    return "\n".join(lines)
+
+
+def as_json(difference: Difference) -> str:
+    sides = {"old": difference.old, "new": difference.new}
+    data = {
+        "format": FORMAT,
+        "differs": difference.differs,
+        **{
+            key: {"image": side.image, "bytes": side.size, "layers": len(side.layers)}
+            for key, side in sides.items()
+        },
+        "shared_layers": difference.shared_layers,
+        "pull_bytes": difference.pull_bytes,
+        **{section: list(map(asdict, changes)) for section, changes in difference.changes.items()},
+        "gaps": list(dict.fromkeys(difference.old.gaps + difference.new.gaps)),
+    }
+    return json.dumps(data, indent=2)

@@ -1,0 +1,142 @@
+"""What is compared of one image. It may be anyone's."""
+
+import hashlib
+import io
+import json
+import re
+import subprocess
+import tarfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from vllm_images.engine import Engine, image_size
+from vllm_images.errors import UserError
+from vllm_images.network import redact
+from vllm_images.report.collect import headers
+from vllm_images.report.inventory import list_python_packages, read_history
+
+_SETTINGS = (
+    "User",
+    "Entrypoint",
+    "Cmd",
+    "WorkingDir",
+    "ExposedPorts",
+    "Volumes",
+    "Healthcheck",
+    "StopSignal",
+)
+_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|KEY)$")
+# Instructions that make a layer even when it is empty. `docker history` does not mark those that make none.
+_MAKES_A_LAYER = re.compile(r"(RUN|COPY|ADD|WORKDIR)\b.*|/bin/sh -c (?!#\(nop\)).*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    image: str
+    size: int
+    layers: list[tuple[str, int]]
+    """Each layer's digest and unpacked size, from the base up."""
+    sections: dict[str, dict[str, str]]
+    gaps: list[str]
+
+
+@contextmanager
+def _container(engine: Engine, image: str) -> Iterator[str]:
+    name = f"vllm-images-diff-{uuid.uuid4().hex[:12]}"
+    try:
+        engine.run("create", f"--name={name}", "--pull=never", "--network=none", "--entrypoint=none", image)
+        yield name
+    finally:
+        engine.run("rm", "--force", "--volumes", name, check=False)
+
+
+def _read(engine: Engine, container: str, path: str) -> str:
+    """Empty if the image has no such file."""
+    command = engine.command("cp", f"{container}:{path}", "-")
+    copied = subprocess.run(command, env=engine.env, capture_output=True)
+    if copied.returncode:
+        return ""
+    with tarfile.open(fileobj=io.BytesIO(copied.stdout)) as archive:
+        streams = (archive.extractfile(member) for member in archive if member.isfile())
+        return b"".join(stream.read() for stream in streams if stream).decode(errors="replace")
+
+
+def _debian(status: str) -> dict[str, str]:
+    packages = (headers(paragraph) for paragraph in status.split("\n\n"))
+    return {
+        p["Package"]: p.get("Version", "") for p in packages if p.get("Status", "").endswith(" installed")
+    }
+
+
+def _python(packages: list[dict[str, Any]]) -> dict[str, str]:
+    """A package that is installed in several environments has all its versions."""
+    found: dict[str, set[str]] = {}
+    for package in packages:
+        found.setdefault(canonicalize_name(package["name"]), set()).add(package["version"])
+    return {name: ", ".join(sorted(versions)) for name, versions in found.items()}
+
+
+def _patches(image_json: str) -> dict[str, str]:
+    with suppress(ValueError, LookupError, TypeError):
+        return {patch["name"]: f"sha256:{patch['sha256']}" for patch in json.loads(image_json)["patches"]}
+    return {}
+
+
+def _variables(entries: list[str]) -> dict[str, str]:
+    """The result is meant for a pull request, so a secret shows only whether it has changed."""
+    found = {}
+    for name, _, value in (entry.partition("=") for entry in entries):
+        hidden = _SECRET.search(name.upper()) or redact(value) != value
+        digest = (
+            hashlib.scrypt(value.encode(), salt=name.encode(), n=2**10, r=8, p=1).hex()[:4] if hidden else ""
+        )
+        found[name] = f"(hidden, {digest})" if hidden else value
+    return found
+
+
+def layer_sizes(history: list[dict[str, str]], count: int) -> list[int]:
+    """If the history does not fit the layers, sizes are counted for later ones, which overstates a pull."""
+    rows = [(int(row["Size"]), row["CreatedBy"]) for row in reversed(history)]
+    sizes = [size for size, step in rows if size or _MAKES_A_LAYER.fullmatch(step)]
+    if len(sizes) != count:
+        sizes = [size for size in sizes if size]
+    return [0] * (count - len(sizes)) + sizes
+
+
+def take_snapshot(engine: Engine, image: str) -> Snapshot:
+    if not (details := engine.inspect_image(image)):
+        raise UserError(f"The engine has no image named {image}.", "Build it, or `docker pull` it first.")
+    config, digests, gaps = details.get("Config") or {}, details["RootFS"].get("Layers") or [], []
+    with _container(engine, details["Id"]) as container:
+        debian = _debian(_read(engine, container, "/var/lib/dpkg/status"))
+        patches = _patches(_read(engine, container, "/opt/vllm-images/image.json"))
+    if not debian:
+        gaps.append(f"{image} has no dpkg database, so its system packages are not listed.")
+    try:
+        python = _python(list_python_packages(engine, image, details))
+    except UserError as error:
+        if error.code != "no-python":
+            raise
+        python = {}
+        gaps.append(f"{image} has no Python on its PATH, so no Python packages are listed for it.")
+    settings = {key: config[key] for key in _SETTINGS if config.get(key)} | {
+        "Architecture": details["Architecture"]
+    }
+    sections = {
+        "python": python,
+        "debian": debian,
+        "patches": patches,
+        "labels": {name: redact(value) for name, value in (config.get("Labels") or {}).items()},
+        "variables": _variables(config.get("Env") or []),
+        "settings": {
+            key: each if isinstance(each, str) else json.dumps(each) for key, each in settings.items()
+        },
+    }
+    sizes = layer_sizes(read_history(engine, details["Id"]), len(digests))
+    size = image_size(engine, details["Id"]) or sum(sizes)
+    return Snapshot(image, size, list(zip(digests, sizes, strict=False)), sections, gaps)

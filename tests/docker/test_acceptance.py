@@ -1,0 +1,105 @@
+"""`vllm-images test`. Its checks pass on a real server in test_serving.py, and here each one meets its fault."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+
+from support import builds, manifests
+from support.command import vllm_images
+from vllm_images.acceptance import checks
+from vllm_images.acceptance.server import Failed, prepare_pod
+
+
+@pytest.fixture(scope="module")
+def tiny(hosts, module_containers):
+    return builds.build(module_containers, env=hosts.environment)
+
+
+@pytest.fixture
+def model(tmp_path):
+    (tmp_path / "a model").mkdir()
+    (tmp_path / "a model/config.json").write_text("{}")
+    return tmp_path / "a model"
+
+
+@pytest.fixture
+def pod(engine, tiny, model):
+    with ExitStack() as cleanup:
+        yield prepare_pod(engine, tiny, "cpu", str(model), cleanup)
+
+
+def outcomes(report):
+    return {case.get("name"): case[0].tag for case in ElementTree.parse(report).iter("testcase")}
+
+
+@pytest.mark.cpu
+def test_a_sound_server_passes_and_the_doctors_faults_fail_the_image(tiny, model, tmp_path, client):
+    before = (client.containers.list(all=True), client.volumes.list())
+    done = vllm_images("test", tiny, "--model", model, "--junit", tmp_path / "out/junit.xml")
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "failed   doctor" in done.stdout
+    assert done.stdout.count("passed   server") == 7, done.stdout
+    assert "failure" in outcomes(tmp_path / "out/junit.xml").values()
+    assert (client.containers.list(all=True), client.volumes.list()) == before
+
+
+@pytest.mark.cpu
+def test_the_server_runs_under_the_manifests_rules(pod):
+    wanted = manifests.restrictions("cpu", "claim")
+    with pod.server() as server:
+        details = server.details()
+    host = details["HostConfig"]
+    assert not details["Config"]["User"].startswith("0:")
+    found = [host[key] for key in ("ReadonlyRootfs", "CapDrop", "SecurityOpt", "ShmSize", "Tmpfs")]
+    assert found == [wanted[key] for key in ("read_only", "cap_drop", "security_opt", "shm_size", "tmpfs")]
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("options", "check", "message"),
+    [
+        (["--env=VLLM_STAND_IN_FAULT=crashes"], checks.starts, "status 1 before it was ready"),
+        (["--env=VLLM_STAND_IN_FAULT=is mute"], checks.answers, "it said ''"),
+        (["--env=VLLM_STAND_IN_FAULT=does not stream"], checks.streams, "0 pieces"),
+        (["--no-healthcheck"], checks.turns_healthy, "no health check"),
+        (
+            ["--env=VLLM_STAND_IN_FAULT=ignores SIGTERM", "--env=STOP_GRACE_SECONDS=60"],
+            lambda server: checks.stops_in_time(server, 1),
+            "had to be killed",
+        ),
+    ],
+)
+def test_a_fault_fails_its_check(pod, options, check, message):
+    with (
+        replace(pod, options=[*pod.options, *options]).server() as server,
+        pytest.raises(Failed, match=message),
+    ):
+        checks.starts(server)
+        check(server)
+
+
+@pytest.mark.cpu
+def test_without_the_launcher_a_dead_worker_looks_like_success(pod):
+    options = [*pod.options, "--entrypoint=/opt/venv/bin/vllm", "--env=SKIP_SITECUSTOMIZE=1"]
+    with replace(pod, options=options, arguments=["serve", *pod.arguments]).server() as server:
+        checks.starts(server)
+        with pytest.raises(Failed, match="ended with status 0"):
+            checks.fails_when_a_worker_dies(server)
+
+
+@pytest.mark.cpu
+def test_a_missing_image_cannot_be_tested(engine, tmp_path):
+    done = vllm_images("test", "vllm-images-test-absent", "--junit", tmp_path / "junit.xml")
+    assert (done.returncode, outcomes(tmp_path / "junit.xml")) == (2, {"could test": "error"})
+
+
+@pytest.mark.cuda
+def test_with_no_gpu_the_doctor_runs_and_the_server_is_skipped(engine, image, tmp_path):
+    if "nvidia" in engine.info["Runtimes"]:
+        pytest.skip("this engine has a GPU")
+    done = vllm_images("test", image, "--junit", tmp_path / "junit.xml")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "skipped  server: streams: the engine has no GPU" in done.stdout
+    assert set(outcomes(tmp_path / "junit.xml").values()) == {"system-out", "skipped"}
