@@ -2,6 +2,8 @@
 
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,9 +11,11 @@ import typer
 
 from vllm_images import engine, ui
 from vllm_images.build import build, build_if_missing, print_commands
-from vllm_images.build.request import DEVICES, Request
+from vllm_images.build.request import DEVICES, Request, bad_option
 from vllm_images.errors import UserError
 from vllm_images.flags import declared, with_plain_options
+from vllm_images.image_file import model as image_files
+from vllm_images.image_file.apply import apply
 from vllm_tools.doctor.cli import TIMEOUT
 from vllm_tools.spec.version import VERSION
 
@@ -25,8 +29,11 @@ app = typer.Typer(
 engine_app = typer.Typer(help="The private engine, for machines that have none.", no_args_is_help=True)
 app.add_typer(engine_app, name="engine")
 Option = typer.Option
+_CHECK_THE_PATH = "check that path's permissions, and that its disk has room"
 
-Device = Annotated[str, Option(metavar="|".join(DEVICES), help="Which image.")]
+Device = Annotated[str | None, Option(metavar="|".join(DEVICES), help="Which image. The default is cpu.")]
+File = Annotated[Path | None, Option(metavar="F", help=f"An image file, instead of ./{image_files.NAME}.")]
+Apt = Annotated[list[str] | None, declared("apt")]
 Targets = Annotated[
     list[str] | None,
     Option("--target", metavar="T", help="vllm-openai (default), vllm-test, vllm-dev, vllm-wheel."),
@@ -37,6 +44,29 @@ Wheelhouse = Annotated[Path | None, declared("wheelhouse")]
 Extras = Annotated[list[str] | None, declared("extra")]
 OverrideTritonKernels = Annotated[bool, declared("override_triton_kernels")]
 Refresh = Annotated[bool, declared("refresh")]
+
+
+def _request(file: Path | None, device: str | None, **options: Any) -> Request:
+    image_file = image_files.find(file)
+    return apply(Request(device or (image_file.device if image_file else "cpu"), **options), image_file)
+
+
+@contextmanager
+def _errors_exit_with_2() -> Iterator[None]:
+    """For the commands whose status 1 is a result."""
+    try:
+        yield
+    except UserError as error:
+        error.exit_code = 2
+        raise
+    except OSError as error:
+        raise UserError(str(error), _CHECK_THE_PATH, 2) from error
+
+
+def _labels(pairs: list[str]) -> dict[str, str]:
+    if wrong := [pair for pair in pairs if "=" not in pair]:
+        raise bad_option(f"--label {wrong[0]} has no value.", "Write KEY=VALUE.")
+    return dict(pair.split("=", 1) for pair in pairs)
 
 
 def _show_version(asked: bool) -> None:
@@ -55,7 +85,7 @@ def _global_options(
 @app.command("build")
 @with_plain_options
 def build_command(
-    device: Device = "cpu",
+    device: Device = None,
     targets: Targets = None,
     release: Release = None,
     sources: Sources = "auto",
@@ -82,12 +112,17 @@ def build_command(
     cache_to: Annotated[list[str] | None, Option(metavar="SPEC", help="As for buildx.")] = None,
     verbose: Annotated[bool, Option("--verbose", help="Show buildx's whole output.")] = False,
     print_only: Annotated[bool, Option("--print", help="Print the buildx command. Needs no engine.")] = False,
+    file: File = None,
+    apt: Apt = None,
+    label: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="A label for the image.")] = None,
     **more: Any,
 ) -> None:
     """Build images."""
     tags = [tag] if isinstance(tag, str) else tag or []
-    request = Request(
-        device=device,
+    request = _request(
+        file,
+        device,
+        apt=apt or [],
         targets=list(dict.fromkeys(targets or ["vllm-openai"])),
         release=release,
         sources=sources,
@@ -113,6 +148,7 @@ def build_command(
         cache_to=cache_to or [],
         verbose=verbose,
         more=more,
+        labels=_labels(label or []),
     )
     if print_only:
         print_commands(request)
@@ -123,7 +159,7 @@ def build_command(
 @app.command("serve")
 def serve_command(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[MODEL] [-- VLLM ARGS]")] = None,
-    device: Device = "cpu",
+    device: Device = None,
     release: Release = None,
     sources: Sources = "auto",
     image: Annotated[str | None, Option(metavar="NAME", help="Serve this image, and build nothing.")] = None,
@@ -131,14 +167,17 @@ def serve_command(
         str, Option(metavar="ADDRESS", help="0.0.0.0 opens the server to other machines.")
     ] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535)] = 8000,
+    file: File = None,
 ) -> None:
     """Build the image if it is missing, and serve a model until Ctrl-C."""
     from vllm_images import serve
 
     vllm_args = list(arguments or [])
     model = vllm_args.pop(0) if vllm_args and not vllm_args[0].startswith("-") else serve.DEFAULT_MODEL
-    request = Request(device=device, release=release, sources=sources)
+    options: dict[str, Any] = {"release": release, "sources": sources}
+    request = Request(device or "cpu", **options) if image else _request(file, device, **options)
     request.check()
+    device = request.device
     docker = engine.connect(buildx=False, create=not image)
     serve.preflight(docker, model, host, port, device, vllm_args)
     raise typer.Exit(
@@ -158,34 +197,95 @@ def doctor_command(
     """Check any image that has vLLM. Exit 0: healthy; 1: faults; 2: could not check."""
     from vllm_images.doctor import doctor
 
-    try:
-        docker = engine.connect(buildx=False, create=False)
-    except UserError as error:
-        error.exit_code = 2
-        raise
-    raise typer.Exit(doctor(docker, image, as_json, gpu, timeout))
+    with _errors_exit_with_2():
+        raise typer.Exit(doctor(engine.connect(buildx=False, create=False), image, as_json, gpu, timeout))
+
+
+@app.command("test")
+def test_command(
+    image: str,
+    model: Annotated[str | None, Option(metavar="NAME|DIR", help="Instead of a small default model.")] = None,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Write the results as JUnit XML.")] = None,
+) -> None:
+    """Run the doctor, and then a server as a restricted pod. Exit 0: passed; 1: failed; 2: could not test."""
+    from vllm_images.acceptance import accept
+    from vllm_images.serve import DEFAULT_MODEL
+
+    with _errors_exit_with_2():
+        raise typer.Exit(
+            accept(engine.connect(buildx=False, create=False), image, model or DEFAULT_MODEL, junit)
+        )
+
+
+@app.command("diff")
+def diff_command(
+    old: str,
+    new: str,
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+    markdown: Annotated[bool, Option("--markdown", help="Print Markdown, for a pull request.")] = False,
+) -> None:
+    """Compare two images. Exit 0: no difference; 1: differences; 2: could not compare."""
+    from vllm_images.diff import diff
+
+    with _errors_exit_with_2():
+        if as_json and markdown:
+            raise bad_option("--json and --markdown are two forms of one result.", "Give one of them.")
+        form = "json" if as_json else "markdown" if markdown else "table"
+        raise typer.Exit(diff(engine.connect(buildx=False, create=False), old, new, form))
 
 
 @app.command("lock")
 def lock_command(
-    release: str,
+    release: Annotated[str | None, typer.Argument(metavar="[RELEASE]")] = None,
     upgrade: Annotated[
         list[str] | None, Option("--upgrade-package", metavar="NAME[==V]", help="Move this pin.")
     ] = None,
     source: Annotated[
         Path | None, Option(metavar="DIR", help="Take the requirements from this checkout.")
     ] = None,
+    file: File = None,
+    device: Annotated[str | None, Option(metavar="|".join(DEVICES), help="Lock only this device.")] = None,
+    upgrade_all: Annotated[bool, Option("--upgrade", help="Move every pin that can move.")] = False,
+    check: Annotated[bool, Option("--check", help="Fail if the image file's lock is out of date.")] = False,
 ) -> None:
-    """Write the hashed locks of a vLLM release."""
+    """Write the hashed lock of an image file, or the stock locks of a vLLM release."""
+    from vllm_images.image_file.check import check as check_lock
+    from vllm_images.image_file.lock import lock_file
     from vllm_images.lock import lock_release
 
-    lock_release(release, upgrade or [], source)
+    if release and (file or check):
+        raise bad_option(
+            "--file and --check are for an image file, which names its release.", "Leave RELEASE out."
+        )
+    if check and (upgrade or upgrade_all):
+        raise bad_option("--check changes nothing, so it cannot upgrade.", "Give one or the other.")
+    if release:
+        lock_release(release, upgrade or [], source, device=device, upgrade_all=upgrade_all)
+    elif source or not (image_file := image_files.find(file)):
+        raise bad_option(
+            "--source needs a RELEASE."
+            if source
+            else f"There is no {image_files.NAME} here, and no RELEASE.",
+            "Name a vLLM release, or run `vllm-images init` to write an image file.",
+        )
+    elif check:
+        check_lock(image_file, device)
+    else:
+        lock_file(image_file, device, upgrade or [], upgrade_all)
+
+
+@app.command("init")
+def init_command(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+    """Write a commented vllm-image.toml."""
+    from vllm_images.image_file.init import init
+
+    init(folder)
 
 
 @app.command("fetch")
 def fetch_command(
     folder: Path,
-    device: Device = "cpu",
+    device: Device = None,
     targets: Targets = None,
     release: Release = None,
     sources: Sources = "auto",
@@ -193,12 +293,16 @@ def fetch_command(
     extras: Extras = None,
     override_triton_kernels: OverrideTritonKernels = False,
     refresh: Refresh = False,
+    file: File = None,
+    apt: Apt = None,
 ) -> None:
     """Download all that a build needs into one folder, for `build --offline`."""
     from vllm_images.fetch import fetch
 
-    request = Request(
-        device=device,
+    request = _request(
+        file,
+        device,
+        apt=apt or [],
         targets=targets or ["vllm-openai"],
         release=release,
         sources=sources,
@@ -247,7 +351,7 @@ def main() -> None:
         ui.say(error.report())
         sys.exit(error.exit_code)
     except OSError as error:
-        ui.say(f"error: {error}\nfix: check that path's permissions, and that its disk has room")
+        ui.say(f"error: {error}\nfix: {_CHECK_THE_PATH}")
         sys.exit(1)
 
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
-from packaging.utils import parse_sdist_filename
-from packaging.version import Version
 
 from vllm_images import downloads, offline, ui
 from vllm_images.build import buildx, run_target, with_base
@@ -22,20 +20,12 @@ from vllm_images.paths import CONTEXT
 from vllm_tools.advice import network_error
 from vllm_tools.build.index import file_name, hashed_links, sha256
 from vllm_tools.plan.slices import later_slice, runtime_slices
-from vllm_tools.plan.wheelhouse import fitting_wheels
+from vllm_tools.plan.wheelhouse import usable_files
 from vllm_tools.spec.debian import listed_packages
 from vllm_tools.spec.requirements import Pin, read_lock
 
 MARKER = ".vllm-images-fetch"
 DEBIAN_LISTS = CONTEXT / "requirements/debian"
-
-
-def _is_sdist_of(filename: str, version: str) -> bool:
-    """A lock has the version's normal form, and an sdist's name need not: 2024.1.5 may be 2024.01.05 there."""
-    try:
-        return parse_sdist_filename(filename)[1] == Version(version)
-    except ValueError:
-        return False
 
 
 @dataclass(frozen=True)
@@ -53,8 +43,7 @@ class Downloader:
         files = hashed_links(str(page.url), page.text)
         if filename:
             return [url for name, url in files.items() if name == filename]
-        sdists = [name for name in files if _is_sdist_of(name, pin.version)]
-        return [files[name] for name in (*fitting_wheels(files, pin.version, self.arch), *sdists)]
+        return [files[name] for name in usable_files(files, pin.version, self.arch)]
 
     def download(self, url: str, hashes: Collection[str]) -> bool:
         target = self.folder / file_name(url)
@@ -79,6 +68,10 @@ def _wanted(recipe: Recipe) -> list[tuple[Pin, str | None]]:
     for lock, users in (("test.txt", {"vllm-test", "vllm-dev"}), ("dev.txt", {"vllm-dev"})):
         if users & set(targets):
             pins += [pin for pin in later_slice(choices, choices.lock_folder / lock) if pin.name != "triton"]
+    added = choices.additions
+    pins += [*added.pins.values(), *(pin for tools in added.build_tools.values() for pin in tools)]
+    by_url = {name: local for name, local in added.local.items() if "://" in local.source}
+    pins += [Pin(name, local.version, (local.sha256,), "url", local.source) for name, local in by_url.items()]
     release = choices.release
     named = [release["sdist"]]
     if choices.vllm_origin == "index":
@@ -135,8 +128,9 @@ def _fetch_system(recipe: Recipe, engine: Engine, folder: Path) -> str:
     return base
 
 
-def _debian_packages() -> list[str]:
-    return sorted({name for path in DEBIAN_LISTS.glob("*.txt") for name in listed_packages(path)})
+def _debian_packages(recipe: Recipe) -> list[str]:
+    listed = {name for path in DEBIAN_LISTS.glob("*.txt") for name in listed_packages(path)}
+    return sorted({*listed, *recipe.choices.debian, *recipe.arguments.get("APT", "").split()})
 
 
 def _may_write_into(folder: Path) -> bool:
@@ -164,7 +158,7 @@ def fetch(request: Request, folder: Path) -> None:
     asked = {
         "platform": f"linux/{ARCH_NAMES[choices.arch]}",
         "base_image": recipe.arguments.get("BASE_IMAGE", ""),
-        "debian_packages": _debian_packages(),
+        "debian_packages": _debian_packages(recipe),
     }
     keep_system = (
         earlier.read_manifest()

@@ -11,6 +11,7 @@ from vllm_images import ui
 from vllm_images.engine import Engine
 from vllm_images.errors import UserError
 from vllm_tools.build.index import sha256
+from vllm_tools.spec.debian import wanted_packages
 
 if TYPE_CHECKING:
     from vllm_images.build.request import Request
@@ -94,6 +95,10 @@ class Folder:
             f"target {name}" for name in request.targets if name not in (*held["targets"], "vllm-wheel")
         ]
         lacking += [f"extra {name}" for name in request.extras if name not in held["extras"]]
+        debian = wanted_packages(" ".join(request.apt))
+        lacking += [f"Debian's {name}" for name in debian if name not in held.get("debian_packages", [])]
+        if request.image_file and not self._holds(request.image_file.lock / held["release"]):
+            lacking.append(f"the present {request.image_file.lock}")
         if request.flashinfer_kernels:
             lacking.append("FlashInfer's kernels")
         if lacking:
@@ -104,6 +109,12 @@ class Folder:
                 code="bad-offline-folder",
             )
         return replace(request, release=held["release"], sources=held["sources"], platform=held["platform"])
+
+    def _holds(self, locks: Path) -> bool:
+        files = {f"locks/{path.relative_to(locks.parent).as_posix()}": path for path in locks.rglob("*.txt")}
+        return bool(files) and all(
+            self.manifest["files"].get(name) == sha256(path) for name, path in files.items()
+        )
 
     @property
     def base_context(self) -> str:

@@ -100,10 +100,11 @@ def actionlint():
     return lambda text: subprocess.run([program, "-"], input=text, capture_output=True, text=True)
 
 
-def test_actionlint_passes_the_workflow_and_not_a_misspelt_one(actionlint):
-    done = actionlint(WORKFLOW.read_text())
+@pytest.mark.parametrize("workflow", [WORKFLOW, CONTEXT / "examples/team/.github/workflows/image.yml"])
+def test_actionlint_passes_the_workflow_and_not_a_misspelt_one(actionlint, workflow):
+    done = actionlint(workflow.read_text())
     assert done.returncode == 0, done.stdout + done.stderr
-    done = actionlint(WORKFLOW.read_text().replace("github.event_name", "github.event_nam"))
+    done = actionlint(workflow.read_text().replace("github.event_name", "github.event_nam"))
     assert done.returncode == 1
     assert "event_nam" in done.stdout
 

@@ -2,9 +2,15 @@
 
 import io
 import tarfile
+from contextlib import contextmanager
 
+import pytest
+
+from support.index import serve_index
 from support.wheels import make_wheel
+from vllm_images.network import Network
 
+RELEASE = "1.0.0"
 FAMILY = ("torch", "torchaudio", "torchcodec", "torchvision")
 CPU_HASH = "c" * 64
 TRITON_URL = "https://example.com/triton-3.8.0+cpu-cp312-abi3-manylinux_2_28_x86_64.whl"
@@ -80,3 +86,18 @@ def populate(folder):
         "cp312-cp312-manylinux_2_28_x86_64",
     ):
         make_wheel(folder, "science", "2", tag=tag)
+
+
+@contextmanager
+def pointed_at(root):
+    """A command whose index, with a login, serves root/index, and whose folders are all under `root`."""
+    with serve_index(root / "index", auth=("user", "secret")) as url, pytest.MonkeyPatch.context() as patch:
+        network = Network(pypi_index=url, netrc="machine 127.0.0.1 login user password secret\n")
+        for module in ("lock", "image_file.lock", "image_file.apply"):
+            patch.setattr(f"vllm_images.{module}.host_network", lambda: network)
+        patch.setenv("TEST_INDEX_ROOT", url.root)
+        patch.setenv("VLLM_IMAGES_LOCKS", str(root / "my locks"))
+        patch.setenv("VLLM_IMAGES_STATE", str(root / "state"))
+        patch.setenv("UV_CACHE_DIR", str(root / "uv"))
+        patch.setenv("UV_RESOLUTION", "lowest")
+        yield root / "my locks" / RELEASE

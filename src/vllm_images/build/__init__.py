@@ -160,9 +160,12 @@ def print_commands(request: Request) -> None:
 
 
 def build_if_missing(request: Request, engine: Engine) -> str:
-    """An image that is there is served as it is, with whatever extras it has, unless the request contradicts it."""
+    """An image that is there is served as it is, with whatever extras it has, unless the request contradicts it.
+
+    An image file's is always built, because the file may have changed. If it has not, that takes seconds.
+    """
     tag = f"vllm-openai:{request.device}"
-    if image := engine.inspect_image(tag):
+    if not request.image_file and (image := engine.inspect_image(tag)):
         labels = image["Config"].get("Labels") or {}
         release = labels.get("vllm-images.release") or labels.get("org.opencontainers.image.version")
         one_variant = len(device_named(request.device).variants) == 1

@@ -67,7 +67,8 @@ def inspect_builder(engine: Engine, name: str | None) -> Builder:
 
 def _on_loopback(recipe: Recipe) -> list[str]:
     """The variables that name a proxy or a mirror on this machine's loopback."""
-    mirrors = {name: url for name, url in recipe.arguments.items() if name.endswith(("_INDEX", "_MIRROR"))}
+    declared = {name: url for name, url in recipe.arguments.items() if not name.startswith("IMAGE_ENV_")}
+    mirrors = {name: url for name, url in declared.items() if name.endswith(("_INDEX", "_MIRROR"))}
     return [*recipe.network.loopback_proxies, *(name for name, url in mirrors.items() if on_loopback(url))]
 
 
@@ -175,7 +176,12 @@ def _network(recipe: Recipe, builder: Builder) -> list[str]:
 def arguments(recipe: Recipe, target: str, builder: Builder, archive: Path | None = None) -> list[str]:
     """All that follows `docker`."""
     request = recipe.request
-    options = ["buildx", "build", f"--file={dockerfile(request.device)}", f"--target={target}"]
+    options = [
+        "buildx",
+        "build",
+        f"--file={request.dockerfile or dockerfile(request.device)}",
+        f"--target={target}",
+    ]
     values, contexts = dict(recipe.arguments), dict(recipe.contexts)
     if contexts.get("base", "").startswith("docker-image://"):
         # The containerd store looks such a context up in a registry first, even when the engine has the image.

@@ -16,14 +16,16 @@ from vllm_images.build.request import DEVICES, Request, bad_option, dockerfile_d
 from vllm_images.build.sources import choose_sources
 from vllm_images.engine import ARCH_NAMES, is_remote
 from vllm_images.errors import UserError
+from vllm_images.image_file.check import stale
 from vllm_images.network import Network, redact, require_http, split_credentials
 from vllm_tools.build.index import sha256
+from vllm_tools.changes import LABEL as OVERRIDES_LABEL
 from vllm_tools.kernels import EXTENSIONS, native_isa
 from vllm_tools.plan.choices import Choices, choose
 from vllm_tools.plan.pins import read_release
 from vllm_tools.plan.wheelhouse import nested_wheels, read_wheelhouse
-from vllm_tools.spec.debian import listed_packages
-from vllm_tools.spec.devices import one_of
+from vllm_tools.spec.debian import listed_packages, wanted_packages
+from vllm_tools.spec.devices import VARIANTS, device_named, one_of
 from vllm_tools.spec.options import OPTIONS, options_of, settle
 from vllm_tools.spec.platform import MACHINES
 from vllm_tools.spec.requirements import Pin
@@ -51,6 +53,9 @@ class Recipe:
 
     def tags(self, target: str) -> list[str]:
         device, release = self.request.device, self.arguments["RELEASE"]
+        if file := self.request.image_file:  # The stock image keeps its names.
+            named = file.listed("tag") if target == "vllm-openai" else []
+            return self.request.tags or named or [f"{target}:{file.name}-{device}"]
         defaults = [f"{target}:{device}", f"{target}:{release}-{device}"]
         if self.arguments.get("SOURCES") == "pypi":
             defaults.append(f"{target}:{release}-{device}-pypi")  # docker-bake.hcl gives this name too.
@@ -69,17 +74,28 @@ class Recipe:
     def labels(self) -> dict[str, str]:
         """Those that a Dockerfile cannot work out from its arguments."""
         patches = sorted(Path(self.contexts["patches"]).iterdir()) if self.request.patches else []
+        overrides = self.choices.additions.overrides
         labels = {
             "vllm-images.modified": "yes" if self.request.source or patches else "",
             "vllm-images.patches": " ".join(
                 f"{quote(patch.name)}=sha256:{sha256(patch)}" for patch in patches
             ),
             "vllm-images.debian-left-out": ",".join(self.debian_left_out),
+            OVERRIDES_LABEL: ",".join(f"{name}=={each['version']}" for name, each in overrides.items()),
+            "vllm-images.overridden": "; ".join(
+                need for each in overrides.values() for need in each["ranges"]
+            ),
         }
-        return {name: value for name, value in labels.items() if value}
+        return {name: value for name, value in labels.items() if value} | self.request.labels
 
 
 def _locks(request: Request, release: str) -> Path:
+    if file := request.image_file:
+        if not (file.lock / release).is_dir():
+            raise stale(
+                file, f"has no lock of vLLM {release}", request.device, "Set `release` in the image file"
+            )
+        return file.lock
     if request.offline:
         return request.offline / "locks"
     if folder := paths.locks_holding(release):
@@ -190,6 +206,10 @@ def _passed_on() -> dict[str, str]:
     return {name: os.environ.get(name, "") for name in PASSED_ON}
 
 
+def _variant(device: str, arguments: dict[str, str]) -> str:
+    return device_named(device).variants[arguments.get("SOURCES", "pypi")].name
+
+
 def make_recipe(
     request: Request,
     network: Network,
@@ -210,6 +230,13 @@ def make_recipe(
     release = request.release or defaults["RELEASE"]
     if device == "cpu":
         sources = request.sources
+        if sources == "auto" and request.image_file:
+            locked = [
+                each.sources
+                for each in VARIANTS
+                if any(request.image_file.lock.glob(f"*/{each.name}/")) and each.device == device
+            ]
+            sources = locked[0] if len(locked) == 1 else sources
         if sources == "auto":
             facts = read_release(_locks(request, release), release)
             sources = choose_sources(network, hosts, facts, remember) if arch == "amd64" else "upstream"
@@ -226,17 +253,22 @@ def make_recipe(
             "TRITON_CPU": "yes" if triton_cpu else "no",
             "ONEDNN_WORKAROUND": "no" if request.onednn else "",
         }
+    debian = wanted_packages(" ".join(request.apt))
     arguments |= {
         "RELEASE": release,
         "VLLM_VERSION": wheelhouse["vllm"].version.partition("+")[0] if "vllm" in wheelhouse else "",
         "EXTRAS": ",".join(sorted(set(request.extras))),
         "WITH": _additions(request.additions),
+        "APT": " ".join(f"{name}>={least}".removesuffix(">=") for name, least in sorted(debian.items())),
     }
     arguments = {name: value for name, value in arguments.items() if value}
     locks = _locks(request, release)
+    if (file := request.image_file) and not (locks / release / _variant(device, arguments)).is_dir():
+        cause = f"has no lock of vLLM {release} for {_variant(device, arguments)}"
+        raise stale(file, cause, device, "Set `release` and `sources` in the image file")
     choices = choose(arguments | {"DEVICE": device, "TARGETARCH": arch}, locks, wheelhouse)
 
-    arguments |= _passed_on()
+    arguments |= _passed_on() | {f"IMAGE_ENV_{name}": value for name, value in request.variables.items()}
     if not request.offline:
         arguments |= mirrors | {
             "PYPI_INDEX": network.pypi_index or "",
@@ -247,6 +279,7 @@ def make_recipe(
         "locks": None if locks == paths.CONTEXT / "requirements" else locks,
         "wheelhouse": request.wheelhouse and _wheelhouse_context(request.wheelhouse, wheelhouse),
         "patches": _patch_folder(request.patches) if request.patches else None,
+        "additions": request.additions_folder,
         "offline": request.offline,
     }
     contexts = {name: str(folder.resolve()) for name, folder in folders.items() if folder}

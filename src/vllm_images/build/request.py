@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm_images import paths
 from vllm_images.errors import UserError
+from vllm_images.image_file.model import ImageFile, check_labels
 from vllm_tools.spec import devices
 from vllm_tools.spec.devices import IMAGE_TARGETS, WHEEL_TARGET, device_named, one_of
 from vllm_tools.spec.options import OPTIONS, Option, settle
@@ -58,6 +59,13 @@ class Request:
     more_tags: list[str] = field(default_factory=list)
     more: dict[str, Any] = field(default_factory=dict)
     """The plain options that have no field here, by name, such as {"user": "root"}."""
+    apt: list[str] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)
+    image_file: ImageFile | None = None
+    """image_file.apply fills in this field, and those after it."""
+    variables: dict[str, str] = field(default_factory=dict)
+    dockerfile: Path | None = None
+    additions_folder: Path | None = None
 
     @property
     def tags(self) -> list[str]:
@@ -81,6 +89,7 @@ class Request:
             raise bad_option(
                 "An offline folder has no updates to take.", "Run `vllm-images fetch --refresh` first."
             )
+        check_labels(self.labels)
         for patch in self.patches:
             if not patch.is_file():
                 raise bad_option(f"--patch {patch} is not a file.", "Check the path.")

@@ -10,7 +10,7 @@ def limits(recipe: Recipe) -> list[str]:
     if choices.x86_cpu and not choices.triton_cpu:
         found.append(
             "Missing: triton-cpu. vLLM falls back to its C++ kernels, and what exists only in Triton is unavailable. "
-            f"To add it, put {choices.release['triton_cpu']['url']} in a folder and pass --wheelhouse."
+            f"To add it, put {choices.release['triton_cpu']['url'] or 'its wheel'} in a folder and pass --wheelhouse."
         )
     if choices.x86_cpu and len(choices.cpu_isa) < len(EXTENSIONS):
         found.append(f"Runs only on {choices.cpu_isa[0]} CPUs. --cpu-isa all builds for any x86 machine.")
@@ -25,6 +25,9 @@ def limits(recipe: Recipe) -> list[str]:
             f"Missing: {', '.join(lacking)}, which the offline folder lacks. "
             "Run `vllm-images fetch` on the folder again to add them."
         )
+    for name, override in choices.additions.overrides.items():
+        why = "; ".join(override["ranges"]) or "it is a protected package"
+        found.append(f"Overridden: {name} {override['version']} is installed, although {why}.")
     found += [
         f"Missing: {name}: {reason}."
         for name, reason in choices.facts()["left_out"].items()

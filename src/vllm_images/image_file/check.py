@@ -1,0 +1,62 @@
+"""Whether an image file's lock is up to date. This needs no network."""
+
+from pathlib import Path
+from typing import Any
+
+from vllm_images import ui
+from vllm_images.errors import UserError
+from vllm_images.image_file.model import ImageFile
+from vllm_images.image_file.wanted import Wanted, read_wanted
+from vllm_tools.plan.additions import RECORD, read_additions, read_record
+from vllm_tools.plan.pins import read_release
+from vllm_tools.spec.devices import VARIANTS, Variant, device_named
+
+
+def lock_command(file: ImageFile, device: str | None = None) -> str:
+    words = ["vllm-images lock", *([f"--file {file.path}"] if file.path != Path("vllm-image.toml") else [])]
+    return " ".join([*words, *([f"--device {device}"] if device not in (None, file.device) else [])])
+
+
+def stale(file: ImageFile, cause: str, device: str | None = None, first: str = "") -> UserError:
+    fix = f"{first + ', run' if first else 'Run'} `{lock_command(file, device)}`, and commit {file.lock}."
+    return UserError(f"{file.lock} {cause}.", fix, code="stale-lock")
+
+
+def variants(file: ImageFile, device: str) -> list[Variant]:
+    """Those of the device that the file can be built as."""
+    offered = [each for each in device_named(device).variants.values() if file.arch in each.arches]
+    return [each for each in offered if each.sources == file.keys.get("sources")] or offered
+
+
+def devices(file: ImageFile) -> list[str]:
+    """The file's own device, and any other that `lock --device` has added."""
+    held = {path.parent.name for path in file.lock.glob(f"*/*/{RECORD}")}
+    return list(dict.fromkeys([file.device, *(each.device for each in VARIANTS if each.name in held)]))
+
+
+def folder_of(wanted: Wanted, variant: Variant) -> Path:
+    return wanted.file.lock / wanted.file.release(variant, wanted.own_triton) / variant.name
+
+
+def current_record(wanted: Wanted, device: str) -> dict[str, Any]:
+    """The record of one locked variant of the device, once all of them have been found up to date."""
+    file = wanted.file
+    folders = [folder_of(wanted, variant) for variant in variants(file, device)]
+    records = {folder: record for folder in folders if (record := read_record(folder))}
+    if not records:
+        cause = f"has no lock of vLLM {folders[0].parent.name} for {device}"
+        raise stale(file, cause if file.lock.exists() else "is missing", device)
+    stamp = wanted.stamp()
+    for folder, record in records.items():
+        if changed := [f"`{key}`" for key, value in stamp.items() if record["inputs"].get(key) != value]:
+            raise stale(file, f"is out of date: {', '.join(changed)} changed".replace("`arch`", "`platform`"))
+        read_release(file.lock, folder.parent.name)
+        read_additions(folder, file.arch)
+    return next(iter(records.values()))
+
+
+def check(file: ImageFile, device: str | None) -> None:
+    wanted = read_wanted(file)
+    for name in [device] if device else devices(file):
+        current_record(wanted, name)
+    ui.say(f"{file.lock} is up to date")

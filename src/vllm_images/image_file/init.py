@@ -1,0 +1,19 @@
+"""`vllm-images init`: writes a commented image file."""
+
+from pathlib import Path
+
+from vllm_images import ui
+from vllm_images.errors import UserError
+from vllm_images.image_file.model import NAME
+from vllm_tools.spec.devices import RELEASE
+
+
+def init(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    template = Path(__file__).with_name("template.toml").read_text("utf-8")
+    try:
+        with (folder / NAME).open("x", encoding="utf-8") as file:
+            file.write(template.replace("RELEASE", RELEASE))
+    except FileExistsError:
+        raise UserError(f"{folder / NAME} exists already.", "Edit it, or name another folder.") from None
+    ui.say(f"Wrote {folder / NAME}. Edit it, and run `vllm-images lock` beside it.")

@@ -1,0 +1,264 @@
+"""Resolves an image file's packages on top of one variant's stock lock."""
+
+import re
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from vllm_images.errors import UserError
+from vllm_images.image_file import metadata
+from vllm_images.image_file.packages import Package
+from vllm_images.image_file.wanted import Wanted, unprotected
+from vllm_images.lock import inputs, upgrade
+from vllm_images.lock.model import VLLM_EXTRAS, Pins, public, versions
+from vllm_images.lock.resolver import NoSolution, Resolver, exact
+from vllm_images.lock.tree import Tree
+from vllm_tools import protected
+from vllm_tools.facts import Facts
+from vllm_tools.spec.devices import Variant
+from vllm_tools.spec.platform import image_environment
+from vllm_tools.spec.requirements import Entry
+
+# The resolver's labels for the requirements that do not come from a package.
+_FILE, _STOCK = "vllm[file]", "vllm[stock]"
+
+
+@dataclass(frozen=True)
+class Problem:
+    wanted: Wanted
+    variant: Variant
+    release: dict[str, Any]
+    tree: Tree
+    stock: Pins
+    """The stock lock's runtime and chosen extras."""
+    tested: Pins
+    preferred: dict[str, str]
+    upgrades: dict[str, str]
+    packages: dict[str, Package]
+    resolver: Resolver
+    scratch: Path
+
+    @cached_property
+    def facts(self) -> Facts:
+        """The release's list is for both architectures: what the tests install on this one is not left out."""
+        listed = self.release["left_out"].get(self.variant.name, {})
+        present = self.tested.keys() - {"triton"}
+        return Facts.of_lock(self.variant.device, {name: listed[name] for name in listed.keys() - present})
+
+    def is_guarded(self, name: str) -> bool:
+        lifted = any(fnmatch(name, pattern) for pattern in unprotected(self.wanted.file))
+        return protected.is_protected(name, self.facts) and not lifted and name not in self.packages
+
+    @cached_property
+    def excluded(self) -> list[str]:
+        """Left out on purpose. A Triton of the user's own stands for any version."""
+        triton = ["triton"] if self.variant.device == "cpu" or "triton" in self.packages else []
+        return [*triton, *filter(self.is_guarded, self.facts.left_out)]
+
+    def _vllm_entries(self, group: str) -> list[Entry]:
+        extra = group.removeprefix("extra-") if group != "runtime" else ""
+        if not (own := self.packages.get("vllm")):
+            found = inputs.vllm_entries(self.tree, self.variant.device, group)
+            found = [entry for entry in found if entry.applies_to(self.resolver.arch)]
+            return [entry for entry in found if extra or entry.name in self.stock]
+        environment = image_environment(self.resolver.arch) | {"extra": extra}
+        return [
+            Entry(each, frozenset(), own.path.name)
+            for each in metadata.wheel_requirements(own.path)
+            if (each.marker.evaluate(environment) if each.marker else not extra)
+            and not (each.url and each.name == "triton")
+        ]
+
+    @cached_property
+    def vllm(self) -> tuple[str, str]:
+        """Its version, and a requirement for a wheel that has only its metadata, as PyPI can meet that."""
+        version = self.packages["vllm"].version if "vllm" in self.packages else self.release["release"]
+        lines = ["Metadata-Version: 2.1", "Name: vllm", f"Version: {public(version)}"]
+        for extra in ("", *VLLM_EXTRAS):
+            lines += [f"Provides-Extra: {extra}"] if extra else []
+            for entry in self._vllm_entries(f"extra-{extra}" if extra else "runtime"):
+                marker = f' ; extra == "{extra}"' if extra else ""
+                lines.append(f"Requires-Dist: {inputs.from_pypi(entry).partition(';')[0]}{marker}")
+        stem = f"vllm-{public(version)}"
+        wheel = self.scratch / self.variant.name / f"{stem}-py3-none-any.whl"
+        wheel.parent.mkdir(exist_ok=True)
+        with zipfile.ZipFile(wheel, "w") as archive:
+            archive.writestr(f"{stem}.dist-info/METADATA", "\n".join(lines) + "\n")
+        extras = ",".join(name for name in self.wanted.file.listed("extras") if name in VLLM_EXTRAS)
+        return version, f"vllm[{extras}] @ {wheel.as_uri()}"
+
+    @cached_property
+    def own_entries(self) -> list[Entry]:
+        found = [
+            entry for group in self.wanted.groups for entry in inputs.own_entries(self.variant.device, group)
+        ]
+        return [entry for entry in found if entry.name in self.stock and entry.applies_to(self.resolver.arch)]
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """Every direct requirement, for saying what holds a pin."""
+        of_vllm = [entry for group in self.wanted.groups for entry in self._vllm_entries(group)]
+        return [*of_vllm, *self.own_entries, *self.wanted.entries, *self.wanted.overrides]
+
+    def _refuse_protected(self) -> None:
+        for entry in (*self.wanted.entries, *self.wanted.overrides):
+            name, specifier = entry.name, entry.requirement.specifier
+            have = (
+                self.vllm[0] if name == "vllm" else self.stock[name].version if name in self.stock else None
+            )
+            if have and specifier.contains(have, prereleases=True):
+                continue
+            if name == "vllm" or (name == "triton" and self.variant.device == "cpu"):
+                fix = "Set `release`, or put the wheel's" if name == "vllm" else "Put triton-cpu's"
+                fix += " path or URL in `packages`, and remove this entry."
+            elif self.is_guarded(name):
+                fix = f'Remove the entry, or accept the risk with unprotect = ["{name}"].'
+            else:
+                continue
+            cause = f"{entry.where} asks for {entry.requirement}, and {name} is protected"
+            raise UserError(f"{cause}: {protected.reason(name, self.facts)}.", fix, code="protected-package")
+
+    def _attempt(self, *more: str) -> Pins:
+        guarded = {name: pin for name, pin in self.stock.items() if self.is_guarded(name)}
+        # Another torch, or another vLLM, brings the versions of the protected packages that it needs.
+        follows = "vllm" in self.packages or not self.is_guarded("torch")
+        local = [each.requirement for name, each in self.packages.items() if name not in ("vllm", "triton")]
+        overridden = {entry.name for entry in self.wanted.overrides}
+        roots = [str(entry.requirement) for entry in (*self.wanted.entries, *self.wanted.overrides)]
+        kept = self.stock.keys() - self.packages.keys() - (guarded.keys() if follows else set())
+        return self.resolver.resolve(
+            {
+                "runtime": [self.vllm[1], *(str(entry.requirement) for entry in self.own_entries)],
+                "file": [*roots, *local],
+                "stock": sorted(kept),
+            },
+            constraints=[*more, *(name + specifier for name, specifier in self.upgrades.items())]
+            + ([] if follows else exact(versions(guarded))),
+            preferences=versions(guarded) | self.preferred,
+            excluded=self.excluded,
+            overrides=[str(entry.requirement) for entry in self.wanted.overrides]
+            + [
+                self.packages[name].requirement
+                for name in self.packages.keys() & self.stock.keys() - overridden
+                if name != "triton"
+            ],
+        )
+
+    def _conflict(self, error: NoSolution) -> UserError:
+        asked = {
+            entry.name: str(entry.requirement.specifier) for entry in self.wanted.entries
+        } | self.upgrades
+        overridden = {entry.name for entry in self.wanted.overrides}
+        ordinary = {name: text for name, text in asked.items() if not self.is_guarded(name)}
+        entries = [e for e in self.entries if e.name not in overridden or e in self.wanted.overrides]
+        upgrade.explain_conflict(ordinary, entries, self.resolver)
+        said = re.sub(r"\S*" + re.escape(str(self.scratch)) + r"\S*/", "", error.said)
+        return UserError(
+            f"The packages of {self.wanted.file.path} cannot all be installed. uv says:\n{said}",
+            "Ask for versions that they allow, or name the version that you want under `overrides`. "
+            "A protected package, such as torch, also needs an entry under `unprotect`.",
+            code="no-solution",
+        )
+
+    def _resolved(self, floors: Sequence[str]) -> Pins:
+        with suppress(NoSolution):  # The image file has changed too, and asks for something older.
+            if floors:
+                return self._attempt(*floors)
+        try:
+            return self._attempt()
+        except NoSolution as error:
+            raise self._conflict(error) from None
+
+    def solve(self, floors: Sequence[str]) -> Pins:
+        """Every package of vllm-openai but vLLM. One from a file has no version here."""
+        self._refuse_protected()
+        pins = self._resolved(floors)
+        pins = {name: pins[name] for name in self._needed(pins) if name != "vllm"}
+        return {
+            name: replace(pin, via=frozenset(self._labels(pin.via & {*pins, "vllm", _FILE})))
+            for name, pin in pins.items()
+        }
+
+    def _labels(self, askers: Iterable[str]) -> Iterator[str]:
+        return ("the image file" if name == _FILE else name for name in askers)
+
+    def _needed(self, pins: Pins) -> list[str]:
+        """The resolver sees PyPI's torch. The variant's own build of it needs only what the stock lock holds."""
+
+        def brings(asker: str, name: str) -> bool:
+            same_build = asker in self.stock and (
+                asker in self.packages or pins[asker].version == public(self.stock[asker].version)
+            )
+            return name in self.stock or not (same_build and protected.is_protected(asker, self.facts))
+
+        needed = [name for name, pin in pins.items() if pin.via & {_FILE, _STOCK, "vllm"}]
+        for asker in needed:
+            needed += [
+                n for n, pin in pins.items() if asker in pin.via and n not in needed and brings(asker, n)
+            ]
+        return needed
+
+    def check_upgrades(self, before: dict[str, str], pins: Pins) -> None:
+        for name in sorted(self.upgrades.keys() & pins.keys() - self.packages.keys()):
+            if not self.upgrades[name]:
+                overridden = [entry for entry in self.wanted.overrides if entry.name == name]
+                entries = overridden or self.entries
+                upgrade.check_moved(
+                    name, before.get(name), pins[name].version, entries, self.resolver, self._attempt
+                )
+
+    def _requirements_of(self, asker: str, pins: Pins) -> tuple[str, Sequence[Requirement]]:
+        if asker == "vllm":
+            return self.vllm[0], [
+                e.requirement for group in self.wanted.groups for e in self._vllm_entries(group)
+            ]
+        if own := self.packages.get(asker):
+            return own.version, metadata.wheel_requirements(own.path) if own.is_wheel else []
+        version = pins[asker].version
+        return version, metadata.published_requirements(
+            self.resolver.network, asker, version, self.resolver.arch
+        )
+
+    def overrides(self, pins: Pins) -> dict[str, dict[str, Any]]:
+        """For each package that is outside a declared range, or is protected and has changed: why that matters."""
+        found = {}
+        environment = image_environment(self.resolver.arch)
+        replaced = self.packages.keys() & self.stock.keys()
+        named = {entry.name for entry in self.wanted.overrides} | replaced
+        for name, pin in sorted(pins.items()):
+            version = self.packages[name].version if name in self.packages else pin.version
+            ranges = set()
+            for asker in pin.via & {*pins, "vllm"} if name in named else ():
+                asker_version, requirements = self._requirements_of(asker, pins)
+                ranges |= {
+                    f"{asker} {asker_version} needs {name}{each.specifier}"
+                    for each in requirements
+                    if canonicalize_name(each.name) == name
+                    and (asker == "vllm" or not each.marker or each.marker.evaluate(environment))
+                    and not each.specifier.contains(version, prereleases=True)
+                    and not each.specifier.contains(self._stock_version(name, version), prereleases=True)
+                    and not (name in replaced and f"=={public(version)}" in str(each.specifier))
+                }
+            lifted = (
+                protected.is_protected(name, self.facts)
+                and not self.is_guarded(name)
+                and name not in replaced
+            )
+            if ranges or (lifted and name not in self.packages and not self._is_stock(name, version)):
+                found[name] = {"version": version, "ranges": sorted(ranges)}
+        return found
+
+    def _is_stock(self, name: str, version: str) -> bool:
+        return name in self.stock and public(self.stock[name].version) == version
+
+    def _stock_version(self, name: str, version: str) -> str:
+        """With its +cpu, if `version` is the stock one."""
+        return self.stock[name].version if self._is_stock(name, version) else version

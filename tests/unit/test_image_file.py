@@ -1,0 +1,146 @@
+"""Reading vllm-image.toml, and what `build --print` makes of it."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import manual
+from support.command import fails, succeeds, vllm_images
+from support.projects import write_image_file
+from support.self_signed import write_certificate
+from vllm_images.errors import UserError
+from vllm_images.image_file import files, model
+from vllm_images.image_file.wanted import read_wanted
+from vllm_images.paths import CONTEXT
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("pakages = []", "no key `pakages`.\nFix: Did you mean `packages`"),
+        ("cpu_isa = 'all'", "Did you mean `cpu-isa`"),
+        ("with = ['timm']", "Did you mean `packages`"),
+        ("release = 0.35", "`release` must be text in quotes"),
+        ("packages = 'timm'", "`packages` must be a list"),
+        ("flashinfer-kernels = 'yes'", "must be true or false"),
+        ("[env]\nA = 1", "entry A of `env` must be text"),
+        ("[labels]\ncom.acme.team = 'a'", "around a name that has dots"),
+        ("[env]\nA = 'b'\napt = ['jq']", "Move `apt` above"),
+        ("[env]\n'A B' = 'c'", "not a variable's name"),
+        ("[env]\nPATH = '/mine:$PATH'", "would hide the image's own programs"),
+        ("[labels]\n'vllm-images.device' = 'cuda'", "cannot be the name of your label"),
+        ("device = 'tpu'", "unknown device 'tpu'"),
+        ("packages = [", "not valid TOML"),
+        ("packages = ['timm=1']", "is not a requirement"),
+        ("packages = ['./absent']", "is not a wheel, an sdist, or a folder"),
+        ("packages = ['a @ git+https://example.com/a']", "has no hash to lock"),
+        ("packages = ['https://me:hunter2@example.com/a-1.tar.gz']", "holds credentials"),
+        ("packages = ['https://example.com/a-1-cp312-cp312-win_amd64.whl']", "not a wheel for CPython 3.13"),
+        ("overrides = ['transformers']", "names no version"),
+        ("requirements = ['absent.txt']", "absent.txt, which is not a file"),
+        ("requirements = ['indexed.txt']", "names an index of its own"),
+        ("requirements = ['editable.txt']", "(?s)editable.txt, line 1,.*goes in the image file's `packages`"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, text, message):
+    (tmp_path / "indexed.txt").write_text("--extra-index-url https://example.com\nmine")
+    (tmp_path / "editable.txt").write_text("-e .")
+    (tmp_path / model.NAME).write_text(text)
+    with pytest.raises(UserError, match=message) as caught:
+        read_wanted(model.read(tmp_path / model.NAME))
+    assert "hunter2" not in str(caught.value)
+
+
+def test_init_writes_a_file_whose_examples_are_valid_and_overwrites_none(tmp_path):
+    succeeds(vllm_images("init", tmp_path / "new"))
+    path = tmp_path / "new" / model.NAME
+    assert model.read(path).keys == {"device": "cpu"}
+    path.write_text(text := re.sub(r"^# (?=\w+ = |\[)", "", path.read_text(), flags=re.MULTILINE))
+    assert {"overrides", "env", "release"} <= model.read(path).keys.keys()
+    assert "exists already" in fails(vllm_images("init", path.parent))
+    assert path.read_text() == text
+
+
+def test_the_manual_has_every_key_and_its_files_are_valid(tmp_path):
+    page = manual.read("image-file.md")
+    assert [key for key in model.KEYS if f"`{key}`" not in page] == []
+    blocks = [block for name in manual.PAGES for block in manual.blocks(manual.read(name), "toml")]
+    for block in blocks:
+        (tmp_path / model.NAME).write_text(block)
+        assert model.read(tmp_path / model.NAME).keys
+
+
+def test_a_bundle_is_split_and_its_key_stays_behind(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    bundle = "".join(write_certificate(tmp_path / name).read_text() for name in "ab")
+    assert "PRIVATE KEY" in bundle
+    (tmp_path / "ca.pem").write_text(bundle, "utf-8-sig", newline="\r\n")
+    file = model.read(write_image_file(tmp_path, certificates=["ca.pem"]))
+    found = files.certificates(file)
+    assert len(found) == 2
+    assert not any(b"KEY" in block.splitlines()[0] or b"\r" in block for block in found.values())
+    (tmp_path / "ca.pem").write_bytes(b"\x30\x82")
+    with pytest.raises(UserError, match="no certificate in PEM form"):
+        files.certificates(file)
+
+
+@pytest.fixture
+def team(tmp_path, monkeypatch):
+    shutil.copytree(CONTEXT / "examples/team", tmp_path / "my team")
+    monkeypatch.chdir(tmp_path / "my team")
+    monkeypatch.setenv("VLLM_IMAGES_STATE", str(tmp_path / "state"))
+    return tmp_path / "my team" / model.NAME
+
+
+def printed(*options):
+    done = vllm_images("build", "--print", *options)
+    assert "Using vllm-image.toml" in succeeds(done)
+    return shlex.split(done.stdout)
+
+
+def test_the_file_in_this_folder_is_used_and_flags_win(team):
+    team.write_text('user = "root"\ncpu-isa = "avx2"\n' + team.read_text())
+    words = printed()
+    assert {
+        "--tag=vllm-openai:my-team-cpu",
+        "--label=team=ml-platform",
+        "--build-arg=IMAGE_USER=root",
+    } <= set(words)
+    words = printed("--user", "1:1", "--label", "team=a=b", "--apt", "jq >= 1", "--tag", "mine")
+    wanted = {"--build-arg=IMAGE_USER=1:1", "--label=team=a=b", "--build-arg=APT=jq>=1 zstd", "--tag=mine"}
+    assert wanted | {"--build-arg=CPU_ISA=avx2"} <= set(words)
+    (context,) = (word.partition("additions=")[2] for word in words if "additions=" in word)
+    assert Path(context, "packages/acme/acme.py").is_file()
+
+
+def test_a_plugins_code_may_change_and_its_dependencies_may_not(team):
+    (team.parent / "plugins/acme/acme.py").write_text("changed = True")
+    project = team.parent / "plugins/acme/pyproject.toml"
+    project.write_text(project.read_text(), newline="\r\n")
+    succeeds(vllm_images("lock", "--check"))
+    project.write_text(project.read_text().replace('"humanize"', '"six"'))
+    for command in (["lock", "--check"], ["build", "--print"], ["fetch", "offline"], ["serve"]):
+        assert "`packages` changed.\ncode: stale-lock" in fails(vllm_images(*command))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["build", "--print", "--extra", "audio"], "Add it to `extras`"),
+        (["build", "--print", "--device", "cuda"], "Run `vllm-images lock --device cuda`"),
+        (["build", "--print", "--release", "0.35.0"], "Set `release`"),
+        (["build", "--print", "--sources", "upstream"], "Set `release` and `sources`"),
+        (["build", "--print", "--platform", "linux/arm64"], "locked for x86_64"),
+        (["build", "--print", "--with", "six"], "move the requirement to `packages`"),
+        (["build", "--print", "--apt", "jq=1"], "write NAME or NAME>=VERSION"),
+        (["build", "--print", "--label", "team"], "Write KEY=VALUE"),
+        (["build", "--print", "--file", "absent.toml"], "No such file"),
+        (["lock", "0.35.0", "--check"], "Leave RELEASE out"),
+    ],
+)
+def test_what_the_lock_does_not_cover_is_refused(team, arguments, message):
+    assert message in fails(vllm_images(*arguments))

@@ -1,0 +1,219 @@
+"""Locking an image file, with the real uv against a miniature vLLM. Each fix that an error suggests is followed."""
+
+import json
+import os
+import re
+import shutil
+import tomllib
+
+import pytest
+
+from support import fake_vllm
+from support.fake_vllm import RELEASE, pointed_at
+from support.projects import make_project, write_image_file
+from support.wheels import make_wheel
+from vllm_images.errors import UserError
+from vllm_images.image_file import check, model
+from vllm_images.image_file.lock import lock_file
+from vllm_images.lock import lock_release, store
+from vllm_tools.build.index import sha256
+from vllm_tools.spec.requirements import read_lock
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    root = tmp_path_factory.mktemp("stock")
+    (root / "index").mkdir()
+    fake_vllm.populate(root / "index")
+    with pointed_at(root) as locks:
+        lock_release(RELEASE)
+    make_wheel(root / "index", "vision", "1", requires=["torch", "vllm>=1", "pixels"])
+    make_wheel(root / "index", "pixels", "1")
+    make_wheel(root / "index", "plots", "2")
+    make_wheel(root / "index", "setuptools", "80")
+    make_wheel(root / "index", "torch", "3.0", requires=["nvidia-dnn", "triton"])
+    make_wheel(root / "index", "nvidia-dnn", "1")
+    return locks
+
+
+class Team:
+    def __init__(self, root):
+        self.folder, self.index = root / "team", root / "index"
+
+    def lock(self, upgrade=(), upgrade_all=False, only=None, **keys):
+        if keys:
+            write_image_file(self.folder, **{"release": RELEASE, "device": "cuda"} | keys)
+        lock_file(self.file, only, upgrade, upgrade_all)
+
+    @property
+    def file(self):
+        return model.read(self.folder / model.NAME)
+
+    def versions(self, name, variant="cuda"):
+        pins = read_lock(self.file.lock / RELEASE / variant / f"{name}.txt", "x86_64")
+        return {name: pin.version for name, pin in pins.items()}
+
+    @property
+    def record(self):
+        return json.loads((self.file.lock / RELEASE / "cuda/vllm-image.json").read_text())
+
+
+@pytest.fixture
+def team(stock, tmp_path):
+    for name in ("index", "my locks"):
+        shutil.copytree(stock.parents[1] / name, tmp_path / name)
+    with pointed_at(tmp_path):
+        yield Team(tmp_path)
+
+
+def suggested_keys(error):
+    return tomllib.loads("\n".join(re.findall(r"\w+ = \[.*?\]", error.fix)))
+
+
+def test_additions_leave_the_stock_pins_alone_in_every_variant(stock, team):
+    team.lock(device="cpu", packages=["vision"], extras=["audio"])
+    for variant in ("cpu-pypi", "cpu-upstream"):
+        assert team.versions("additions", variant) == {"pixels": "1", "vision": "1"}
+        for name in ("runtime.txt", "extra-audio.txt", "test.txt"):
+            ours = read_lock(team.file.lock / RELEASE / variant / name, "x86_64")
+            assert ours == read_lock(stock / variant / name, "x86_64")
+    everything = b"".join(store.contents(team.file.lock).values()).decode()
+    assert not [word for word in ("127.0.0.1", "secret", str(team.folder.parent)) if word in everything]
+
+
+def test_a_pin_stays_until_it_is_upgraded(team):
+    team.lock(packages=["vision"])
+    before = store.contents(team.file.lock)
+    make_wheel(team.index, "pixels", "2")
+    team.lock()
+    assert store.contents(team.file.lock) == before
+    team.lock(["pixels"])
+    assert (team.versions("additions")["pixels"], team.versions("runtime")["codec"]) == ("2", "1")
+    team.lock(upgrade_all=True)
+    assert [team.versions("runtime")[name] for name in ("codec", "web", "torch")] == ["2", "3", "2.0"]
+
+
+def test_a_test_pin_does_not_choose_an_addition(team, capsys):
+    team.lock(packages=["plots"])
+    assert team.versions("additions") == {"plots": "2"}
+    assert "vLLM's tests pin plots 1, which gives way to 2" in capsys.readouterr().err
+
+
+def test_a_version_outside_vllms_range_needs_an_override_which_can_be_taken_back(team):
+    with pytest.raises(UserError, match=r"requirements/common\.txt, line 3, allows web<4") as caught:
+        team.lock(packages=["web==4"])
+    assert not team.file.lock.exists()
+    make_wheel(team.index, "site", "1", requires=["web<3"])
+    team.lock(packages=["web==4", "site"], **suggested_keys(caught.value))
+    assert team.versions("runtime")["web"] == "4"
+    ranges = ["site 1 needs web<3", "vllm 1.0.0 needs web<4"]
+    assert team.record["overrides"] == {"web": {"version": "4", "ranges": ranges}}
+    team.lock(packages=[])
+    assert (team.versions("runtime")["web"], team.record["overrides"]) == ("2", {})
+
+
+def test_a_protected_package_needs_the_switch(team):
+    with pytest.raises(UserError, match="torch is protected") as caught:
+        team.lock(overrides=["torch==3.0"])
+    team.lock(overrides=["torch==3.0"], **suggested_keys(caught.value))
+    runtime = team.versions("runtime")
+    assert (runtime["torch"], "nvidia-dnn" in runtime, "nvidia-blas" in runtime) == ("3.0", True, False)
+    assert team.record["overrides"]["torch"]["ranges"] == ["vllm 1.0.0 needs torch==2.0"]
+
+
+def test_the_fix_for_a_held_protected_pin_works(team):
+    team.lock(packages=[])
+    with pytest.raises(UserError, match="torch stays at 2") as caught:
+        team.lock(["torch"])
+    team.lock(**suggested_keys(caught.value))
+    assert team.versions("runtime")["torch"] == "3.0"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"device": "cpu", "packages": ["triton"], "unprotect": ["all"]}, "Put triton-cpu's path"),
+        ({"packages": ["openai-harmony"]}, "overwrites the files of oss-harmony"),
+        ({"overrides": ["vllm==1.1.0"]}, "Set `release`"),
+        ({"packages": ["needy"]}, "(?s)cannot all be installed.*torch"),
+        ({"packages": ["absent"]}, "absent"),
+        ({"extras": ["video"]}, "unknown extra 'video'"),
+        ({"release": "1.1.0"}, "Run `vllm-images lock 1.1.0 --device cuda` first"),
+    ],
+)
+def test_a_refusal_loses_nothing(team, keys, message):
+    make_wheel(team.index, "needy", "1", requires=["torch>=3"])
+    team.lock(packages=["vision"])
+    before = store.contents(team.file.lock)
+    with pytest.raises(UserError, match=message):
+        team.lock(**keys)
+    assert store.contents(team.file.lock) == before
+
+
+def test_a_new_release_keeps_the_additions(team):
+    team.lock(packages=["vision"])
+    make_wheel(team.index, "pixels", "2")
+    lock_release("1.1.0", device="cuda")
+    team.lock(release="1.1.0", packages=["vision"])
+    assert [path.name for path in team.file.lock.iterdir()] == ["1.1.0"]
+    assert read_lock(team.file.lock / "1.1.0/cuda/additions.txt", "x86_64")["pixels"].version == "1"
+
+
+def test_a_package_that_needs_triton_brings_none_to_a_cpu_image(team):
+    make_wheel(team.index, "kernels", "1", requires=["triton"])
+    team.lock(device="cpu", sources="pypi", packages=["kernels"])
+    assert "triton" not in team.versions("additions", "cpu-pypi") | team.versions("runtime", "cpu-pypi")
+
+
+def test_folders_and_sdists_get_locked_build_tools(team):
+    make_project(team.folder / "my plugin", "acme", ["pixels"], tools=["setuptools", "torch"])
+    team.lock(packages=["./my plugin", "words"], build_tools=["wheel"])
+    assert team.versions("additions") == {"pixels": "1", "words": "1"}
+    assert team.versions("build/acme") == team.versions("build/words") == {"setuptools": "80", "wheel": "1"}
+
+
+def test_a_vllm_wheel_by_url_is_locked_from_its_own_metadata(team):
+    requires = ["torch==3.0", "web>=4", "pixels"]
+    wheel = make_wheel(team.index / "nightly", "vllm", "1.2.0.dev5+g1234", requires=requires)
+    url = f"{os.environ['TEST_INDEX_ROOT']}/nightly/{wheel.name.replace('+', '%2B')}"
+    team.lock(packages=[url])
+    local = team.record["local"]["vllm"]
+    assert (local["version"], local["sha256"], local["replaces"]) == ("1.2.0.dev5+g1234", sha256(wheel), True)
+    assert [team.versions("runtime")[name] for name in ("torch", "web")] == ["3.0", "4"]
+    assert team.versions("additions") == {"pixels": "1"}
+
+    make_wheel(wheel.parent, "vllm", "1.2.0.dev5+g1234", {"swapped.py": ""}, requires)
+    shutil.rmtree(team.folder.parent / "state/downloads")
+    with pytest.raises(UserError, match="no longer the file that was locked"):
+        team.lock()
+    team.lock(["vllm"])
+    assert team.record["local"]["vllm"]["sha256"] == sha256(wheel)
+
+
+def test_the_hashes_in_a_requirements_file_are_honoured(team):
+    team.folder.mkdir()
+    requirements = team.folder / "requirements.txt"
+    requirements.write_text(f"pixels==1 --hash=sha256:{'0' * 64}", "utf-16")
+    with pytest.raises(UserError, match="gives hashes for pixels"):
+        team.lock(requirements=[requirements.name])
+    requirements.write_text(f"pixels==1 --hash=sha256:{sha256(next(team.index.glob('pixels-*')))}")
+    team.lock()
+    assert team.versions("additions") == {"pixels": "1"}
+
+
+def test_a_second_device_is_kept_up_to_date_too(team):
+    team.lock(packages=["pixels"])
+    team.lock(only="cpu")
+    team.lock(packages=["vision"], only="cuda")
+    with pytest.raises(UserError, match="out of date"):
+        check.check(team.file, None)
+    team.lock()
+    check.check(team.file, None)
+    assert "vision" in team.versions("additions", "cpu-pypi")
+
+
+def test_a_folder_that_is_not_a_lock_is_left_alone(team):
+    (team.folder / "vllm-image.lock").mkdir(parents=True)
+    (team.folder / "vllm-image.lock/notes.txt").touch()
+    with pytest.raises(UserError, match="not a lock that this command wrote"):
+        team.lock(packages=[])
