@@ -40,12 +40,11 @@ def team(hosts, tmp_path_factory):
             apt=["zstd", "openssl>=3.0"],
             certificates=[write_certificate(folder).name],
             user="root",
+            sources="upstream",
             labels={"com.acme.note": TEXT},
             env={"NOTE": TEXT, "EMPTY": "", "API_TOKEN": "hunter2"},
         )
-        assert "cpu-pypi is not locked" in succeeds(
-            vllm_images("lock", "--file", file, env=hosts.environment)
-        )
+        succeeds(vllm_images("lock", "--file", file, env=hosts.environment))
         yield file
 
 
@@ -128,7 +127,7 @@ def test_the_offline_folder_covers_the_file(team, hosts, containers, tmp_path):
     succeeds(vllm_images("fetch", tmp_path / "offline", "--file", team, env=hosts.environment))
     options = ("--file", team, "--sources", "auto", "--offline", tmp_path / "offline")
     assert containers.python(builds.build(containers, *options), IMPORTS).output == "1.17.0\n"
-    assert "not fetched for Debian's less" in fails(vllm_images("build", *options, "--apt", "less"))
+    assert "not fetched for Debian's cowsay" in fails(vllm_images("build", *options, "--apt", "cowsay"))
 
 
 @pytest.mark.slow
