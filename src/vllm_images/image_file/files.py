@@ -62,7 +62,10 @@ def certificates(file: ImageFile) -> dict[str, bytes]:
     """One file for each certificate, as update-ca-certificates wants them. A private key is never copied."""
     found: dict[str, bytes] = {}
     for path in file.files("certificates"):
-        blocks = [b"\n".join(block.splitlines()) + b"\n" for block in _CERTIFICATE.findall(path.read_bytes())]
+        blocks = [
+            b"\n".join(map(bytes.strip, block.splitlines())) + b"\n"
+            for block in _CERTIFICATE.findall(path.read_bytes())
+        ]
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=b"".join(blocks).decode())
         except (ssl.SSLError, ValueError, TypeError):
