@@ -7,6 +7,7 @@ from packaging.version import Version
 
 from support import builds
 from support.layers import digests_through
+from vllm_tools.spec.platform import image_environment
 
 GB = 10**9
 SIZE_BUDGETS = {"cpu": 5.5 * GB, "cuda": 9.6 * GB}
@@ -81,6 +82,13 @@ def test_labels_facts_and_versions_agree(any_image, device, client, containers):
         assert labels["vllm-images.cpu-isa"] == (facts["cpu_isa"][0] if len(facts["cpu_isa"]) == 1 else "all")
     else:
         assert labels["vllm-images.triton-kernels"] == facts["triton_kernels"]
+
+
+def test_the_locks_assume_the_python_that_the_image_has(image, containers):
+    source = "import json, packaging.markers as markers; print(json.dumps(markers.default_environment()))"
+    real = builds.run_json(containers, image, source)
+    assumed = {name: value for name, value in image_environment(real["platform_machine"]).items() if value}
+    assert assumed.items() <= real.items()
 
 
 def test_every_target_has_the_versions_that_ship(any_image, image, containers):
@@ -162,6 +170,7 @@ def test_float32_matmuls_avoid_the_scalar_loop_of_debians_onednn(image, facts, c
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_the_shipped_answers_about_models_are_vllms_own(image, containers):
     count, same = builds.run_json(containers, image, INSPECT_AFRESH)
     assert count > 200

@@ -18,7 +18,7 @@ from support.containers import free_port
 from support.self_signed import write_certificate
 from support.stand_ins import RELEASE, TRITON_FILES, stand_in_triton, upstream_hosts
 from support.wheels import make_wheel
-from vllm_images.build.request import IMAGE_TARGETS, dockerfile
+from vllm_images.build.request import dockerfile
 from vllm_images.network import host_network
 from vllm_tools.build.index import sha256
 
@@ -69,7 +69,9 @@ def test_the_hashless_wheel_is_recorded_and_torchs_index_serves_only_torch(defau
     assert all("/torch" in path for path in asked), asked
 
 
-@pytest.mark.parametrize("target", IMAGE_TARGETS)
+@pytest.mark.parametrize(
+    "target", ["vllm-openai", "vllm-test", pytest.param("vllm-dev", marks=pytest.mark.slow)]
+)
 def test_the_stand_in_triton_is_intact(target, hosts, wheelhouse, containers):
     image = builds.build(containers, "--target", target, "--wheelhouse", wheelhouse, env=hosts.environment)
     assert builds.run_json(containers, image, TRITON_ON_DISK) == TRITON_FILES

@@ -15,11 +15,11 @@ def passed(containers, image, command):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 @documented(r"docker run .* vllm-test:cpu pytest")
 def test_the_documented_selection_passes(test_image, containers, command):
     assert passed(containers, test_image, shlex.split(command.partition(" vllm-test:cpu ")[2])) >= 200
 
 
-@pytest.mark.cuda
 def test_tests_that_need_no_gpu_pass(test_image, containers):
     assert passed(containers, test_image, ["pytest", "-q", "tests/tokenizers_/test_deepseek_v4.py"]) >= 40
