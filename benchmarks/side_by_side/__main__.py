@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from side_by_side import chart, compiling, layers, pulling, results, serving
+from side_by_side import chart, compiling, layers, pulling, results, serving, team
 from side_by_side.images import CPU, build_baseline, scratch_tag
 from vllm_images import ui
 from vllm_images.build import build
@@ -23,7 +23,7 @@ SIDE_BY_SIDE = {
     "sizes": layers.sizes,
     "rebuilds": layers.rebuilds,
 }
-PARTS = ["compile", *SIDE_BY_SIDE, "cuda"]
+PARTS = ["compile", *SIDE_BY_SIDE, "team", "cuda"]
 
 
 def parse(words: list[str]) -> argparse.Namespace:
@@ -55,6 +55,8 @@ def run(options: argparse.Namespace) -> None:
             ui.say(f"Measuring: {part}")
             if part == "compile":
                 figures = compiling.measure(engine, options.from_source)
+            elif part == "team":
+                figures = team.measure(engine, options.rounds)
             elif part == "cuda":
                 figures = layers.cuda(engine, options.rounds)
             else:
