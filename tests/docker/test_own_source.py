@@ -6,6 +6,7 @@ import pytest
 
 from support import builds
 from support.command import fails, succeeds, vllm_images
+from support.layers import layers
 from support.sources import unpack_release
 
 pytestmark = pytest.mark.slow
@@ -26,7 +27,7 @@ def append(path, text):
 
 
 def test_a_python_patch_from_windows_changes_only_the_last_layers(
-    image, same_choices, client, containers, tmp_path
+    image, same_choices, engine, client, containers, tmp_path
 ):
     patch = tmp_path / "add greeting.patch"
     patch.write_bytes(NEW_MODULE.replace("\n", "\r\n").encode("utf-16"))
@@ -35,10 +36,13 @@ def test_a_python_patch_from_windows_changes_only_the_last_layers(
     assert builds.run_json(containers, patched, source) == "hello"
     # A patch may change what a model's class supports, so the release's answers must not come along.
     assert containers.run(patched, ["find", "/opt/vllm-images", "-path", "*/modelinfos/*"]).output == ""
-    # The four are vLLM's Python files, the tools, the working folder and the gate.
-    assert builds.layers(client, patched)[:-4] == builds.layers(client, image)[:-4]
-    newest = [layer["Size"] for layer in client.api.history(patched) if layer["Size"]][:2]
-    assert sum(newest) <= 200e6
+    stock = builds.layers(client, image)
+    new = [layer for layer in layers(engine, patched) if layer.digest not in stock]
+    assert "/out/python/" in new[0].step
+    assert sum(layer.size for layer in new) <= 200e6
+    (recorded,) = builds.facts(containers, patched)["patches"]
+    assert recorded["name"].endswith(patch.name)
+    assert client.images.get(patched).labels["vllm-images.patches"].endswith(f"=sha256:{recorded['sha256']}")
 
 
 @pytest.mark.cpu
