@@ -143,6 +143,8 @@ def test_a_full_disk_is_refused(monkeypatch, tmp_path):
     [
         ("error: Failed to write: No space left on device (os error 28)", "disk is full"),
         ("c++: fatal error: Killed signal terminated program cc1plus", "out of memory"),
+        ("E: The repository 'http://mirror trixie Release' is not signed.", "signature cannot be verified"),
+        ("W: The repository 'http://mirror trixie Release' is not signed.", "The build failed"),
         ("x.cpp:3:1: error: expected ';'", "expected ';'"),
     ],
 )

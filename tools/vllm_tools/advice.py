@@ -32,7 +32,7 @@ NETWORK = {
         "Put valid credentials for that host in ~/.netrc or in the mirror's URL. For a registry, run `docker login`.",
     ),
     "unsigned": (
-        r"is not signed|NO_PUBKEY|signatures? (couldn't|were invalid|verification)",
+        r"E: .* is not signed|NO_PUBKEY|signatures? (couldn't|were invalid|verification)",
         "A Debian mirror's signature cannot be verified",
         "Set DEBIAN_MIRROR to a mirror that serves Debian's own signed files, "
         "and update the host's debian-archive-keyring.",
