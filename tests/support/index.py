@@ -29,14 +29,16 @@ class IndexUrl(str):
 
 
 @contextmanager
-def serve_index(folder, hashes=True, prefix="/simple", tls=None, auth=None):
+def serve_index(folder, hashes=True, prefix="/simple", tls=None, auth=None, moved=None):
     """List the wheels and sdists under `folder` at `prefix`, and serve each file at its relative path.
 
     `tls` is a server SSLContext or (certificate file, key file). `auth` is (user, password).
+    `moved` maps the start of a path to the server that such requests are redirected to.
     """
     server = _Server(("127.0.0.1", 0), _Handler)
     server.folder, server.prefix = Path(folder).resolve(), prefix.rstrip("/")
     server.hashes, server.auth, server.requests = hashes, auth, []
+    server.moved = moved or {}
     if tls:
         server.socket = _context(tls).wrap_socket(
             server.socket, server_side=True, do_handshake_on_connect=False
@@ -89,6 +91,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._start(401, 0, {"WWW-Authenticate": 'Basic realm="index"'})
         elif file.is_relative_to(server.folder) and file.is_file():
             self._send_file(file)
+        elif roots := [root for start, root in server.moved.items() if path.startswith(start)]:
+            self._start(302, 0, {"Location": roots[0] + self.path})
         elif f"{path}/".startswith(f"{server.prefix}/") and (
             links := self._links(path.removeprefix(server.prefix).strip("/"))
         ):

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from vllm_tools import errors
@@ -21,6 +21,19 @@ def _apt(action: str, folder: Path, names: list[str]) -> None:
         raise errors.ToolError(cause, "see apt's message above, and check the names", code="step-failed")
 
 
+def _require(wanted: Mapping[str, str], archives: Iterable[Path] = ()) -> None:
+    for name, version in debian.lacking(wanted, archives).items():
+        raise errors.ToolError(
+            f"Debian offers {name} {version}, which is below {wanted[name]}"
+            if version
+            else f"{name} is a virtual package, and apt chose another one for it",
+            "ask for a version that Debian 13 has, or update your mirror or offline folder"
+            if version
+            else "name the package that provides it",
+            code="debian-unmet",
+        )
+
+
 def download(wanted: Mapping[str, str]) -> None:
     """A fix is made to a source package, so `openssl>=X` also moves libssl, which is built from the same one."""
     installed, lacking = debian.installed(), debian.lacking(wanted)
@@ -29,6 +42,9 @@ def download(wanted: Mapping[str, str]) -> None:
     (folder := OUT / "debian").mkdir(parents=True)
     (folder / CHOSEN).write_text("\n".join(names))
     _apt("download", folder, names)
+    # Files that are too old must fail this step: once cached, they would hide the mirror's later update.
+    if (folder / "archives").is_dir():
+        _require(wanted, folder.glob("archives/*.deb"))
 
 
 def install_downloaded() -> None:
@@ -37,16 +53,7 @@ def install_downloaded() -> None:
 
 def install(wanted: Mapping[str, str]) -> None:
     install_downloaded()
-    for name, version in debian.lacking(wanted).items():
-        raise errors.ToolError(
-            f"Debian offers {name} {version}, which is below {wanted[name]}"
-            if version
-            else f"{name} is a virtual package, and another one was installed for it",
-            "ask for a version that Debian 13 has, or update your mirror or offline folder"
-            if version
-            else "name the package that provides it",
-            code="debian-unmet",
-        )
+    _require(wanted)
     if (STEP / "certificates").is_dir():
         shutil.copytree(STEP / "certificates", CERTIFICATES, dirs_exist_ok=True)
         subprocess.run(["update-ca-certificates"], check=True)

@@ -2,7 +2,7 @@
 
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,9 +47,16 @@ def installed_packages() -> set[str]:
     return set(installed())
 
 
-def lacking(wanted: Mapping[str, str]) -> dict[str, str]:
-    """The packages that are absent or below their minimum, each with its installed version or an empty one."""
+def lacking(wanted: Mapping[str, str], archives: Iterable[Path] = ()) -> dict[str, str]:
+    """The packages that are absent or below their minimum, each with its installed version or an empty one.
+
+    `archives` are .deb files that count as installed.
+    """
     versions = {name: package.version for name, package in installed().items()}
+    for archive in archives:
+        show = ["dpkg-deb", "--show", "--showformat=${Package} ${Version}", str(archive)]
+        name, version = subprocess.check_output(show, text=True).split()
+        versions[name] = version
 
     def is_met(name: str) -> bool:
         compare = ["dpkg", "--compare-versions", versions.get(name, ""), "ge", wanted[name]]
