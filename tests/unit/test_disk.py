@@ -81,10 +81,10 @@ def test_this_disk_says_nothing_about_a_virtual_machines(free, capsys):
     ("info", "asked", "warning"),
     [
         (CLASSIC, {}, ""),
-        (MANAGED, {}, "about 12 GB"),
+        (MANAGED, {}, "about 18 GB"),
         (CLASSIC, {"targets": ["vllm-dev"]}, "about 13 GB"),
         (CLASSIC, {"device": "cuda"}, "about 14 GB"),
-        (MANAGED, {"device": "cuda"}, "about 18 GB"),
+        (MANAGED, {"device": "cuda"}, "about 28 GB"),
     ],
 )
 def test_the_estimate_follows_the_device_the_target_and_the_store(free, capsys, info, asked, warning):

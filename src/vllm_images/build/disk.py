@@ -20,8 +20,8 @@ DISK_FOR_A_FIRST_BUILD = 15 * GB
 
 TEST_TOOLS_GB = 3
 WORKING_SPACE_GB = 4
-# The containerd store keeps each layer compressed as well as unpacked.
-CONTAINERD_FACTOR = 1.4
+# The containerd store holds a built layer as the builder's snapshot, compressed, and unpacked again for the image.
+CONTAINERD_FACTOR = 2.4
 
 CONTAINERD_SOCKET = Path("/run/containerd/containerd.sock")
 CONTAINERD_CONFIG = Path("/etc/containerd/config.toml")
