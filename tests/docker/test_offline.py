@@ -117,7 +117,7 @@ def test_a_folder_that_the_first_release_fetched_still_builds(hosts, containers,
         "BASE_IMAGE": with_certificates,
     }
     succeeds(vllm_images("fetch", tmp_path / "offline", env=environment))
-    assert "debian_packages" not in json.loads((tmp_path / "offline/manifest.json").read_text())
+    assert "jq" not in json.loads((tmp_path / "offline/manifest.json").read_text())["debian_packages"]
     tag = builds.new_tag(containers)
     said = succeeds(
         vllm_images("build", "--sources", "auto", "--offline", tmp_path / "offline", "--tag", tag)
