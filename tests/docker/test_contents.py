@@ -56,8 +56,9 @@ fresh = pathlib.Path(os.environ["VLLM_CACHE_ROOT"], "modelinfos").glob("*.json")
 print(json.dumps([len(os.listdir(shipped)), [file.read_text() == (shipped / file.name).read_text() for file in fresh]]))
 """
 LINEAR_LAYER = """
-import torch
+import os, torch
 from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
+torch.set_default_dtype(getattr(torch, os.environ["DTYPE"]))
 layer, x = torch.nn.Linear(576, 3072).requires_grad_(False), torch.randn(8, 576)
 expected = layer(x)
 dispatch_cpu_unquantized_gemm(layer, remove_weight=True)
@@ -159,14 +160,14 @@ def test_compiled_ops_agree_with_torch(image, facts, containers):
 
 
 @pytest.mark.cpu
-def test_float32_matmuls_avoid_the_scalar_loop_of_debians_onednn(image, facts, containers):
+@pytest.mark.parametrize(("dtype", "newest_isa"), [("float32", "AVX2"), ("bfloat16", "AVX512_CORE")])
+def test_matmuls_avoid_the_scalar_loops_of_debians_onednn(dtype, newest_isa, image, facts, containers):
     if facts["sources"] != "pypi":
         pytest.skip("this image has the official wheel's oneDNN")
-    result = containers.python(image, LINEAR_LAYER, environment={"ONEDNN_VERBOSE": "1"})
+    environment = {"DTYPE": dtype, "ONEDNN_MAX_CPU_ISA": newest_isa}
+    result = containers.python(image, LINEAR_LAYER, environment=environment)
     assert result.code == 0, result.output
-    assert "gemm:jit:f32" not in result.output
-    # Either a kernel of oneDNN's ran, as on AVX-512, or vLLM said that it turned to torch.
-    assert ",matmul,brg" in result.output or "fallback to torch linear" in result.output
+    assert "fallback to torch linear" in result.output
 
 
 @pytest.mark.cpu

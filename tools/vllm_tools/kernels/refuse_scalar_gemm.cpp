@@ -1,5 +1,6 @@
-// On AVX2, Debian's oneDNN gives float32 matmuls to "gemm:jit:f32", which in that build runs a scalar loop at a tenth
-// of torch's speed. The linker's --wrap sends vLLM's requests through here. Refused, vLLM says so and uses torch.
+// oneDNN gives float32 matmuls on AVX2 to "gemm:jit:f32", and bfloat16 ones on AVX-512 without BF16 to "gemm:jit:bf16".
+// In Debian's build both run a scalar loop, 10 to 90 times slower than torch. The linker's --wrap sends vLLM's requests
+// through here. Refused, vLLM says so and uses torch.
 
 #include <string_view>
 
@@ -14,9 +15,14 @@ extern "C" dnnl_status_t __wrap_dnnl_matmul_primitive_desc_create(
   const dnnl_status_t status =
       __real_dnnl_matmul_primitive_desc_create(result, engine, source, weights, bias, destination, attributes);
   if (status != dnnl_success) return status;
-  const char* chosen = "";
-  dnnl_primitive_desc_query(*result, dnnl_query_impl_info_str, 0, &chosen);
-  if (std::string_view(chosen) != "gemm:jit:f32") return status;
+  // vLLM leaves the weights' layout open when it loads a layer, and can turn to torch only then.
+  dnnl_format_kind_t layout = dnnl_format_kind_undef;
+  dnnl_memory_desc_query(weights, dnnl_query_format_kind, &layout);
+  if (layout != dnnl_format_kind_any) return status;
+  const char* name = "";
+  dnnl_primitive_desc_query(*result, dnnl_query_impl_info_str, 0, &name);
+  const std::string_view chosen(name);
+  if (chosen != "gemm:jit:f32" && chosen != "gemm:jit:bf16") return status;
   dnnl_primitive_desc_destroy(*result);
   *result = nullptr;
   return dnnl_unimplemented;
