@@ -103,13 +103,15 @@ def write_archive(root: Path, archive: Path) -> str:
 
     `docker import` would stamp the time on it, and so give another image ID on each engine.
     """
+    created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(int(_EPOCH)))
     config = {
         "architecture": ARCH_NAMES.get(platform.machine(), platform.machine()),
         "os": "linux",
-        "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(int(_EPOCH))),
+        "created": created,
         "config": {"Env": [f"PATH={debian.SYSTEM_PATH}"], "Cmd": ["bash"]},
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{sha256(root)}"]},
-        "history": [{"created_by": f"mmdebstrap --variant=minbase {debian.SUITE}"}],
+        # Buildah finds no cached layer on top of a base whose history has no date.
+        "history": [{"created": created, "created_by": f"mmdebstrap --variant=minbase {debian.SUITE}"}],
     }
     tag = f"{REPOSITORY}:{hashlib.sha256(json.dumps(config).encode()).hexdigest()[:12]}"
     manifest = [{"Config": "config.json", "RepoTags": [tag], "Layers": ["layer.tar"]}]

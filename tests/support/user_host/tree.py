@@ -31,8 +31,11 @@ def sid_tree(network):
 
 
 def slim_base(network):
-    """The archive and tag of the base that the command makes for root. No engine is needed."""
-    archive = paths.state_dir() / "base" / "slim.tar"
+    """The archive and tag of a base like the one that the command makes for root. No engine is needed.
+
+    It is kept apart from the command's, which an earlier version may have made.
+    """
+    archive = paths.state_dir() / "user-host" / "slim.tar"
     with debian.locked(archive.parent):
         return archive, base.archived_tag(archive) or base._make(network, archive)
 
