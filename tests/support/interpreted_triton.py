@@ -19,8 +19,14 @@ from vllm_tools.spec.requirements import read_lock
 TAG = "cp313-cp313-manylinux_2_28_x86_64"
 # GPU compilers, GPU libraries and the profiler: 400 MB that the interpreter never opens.
 LEFT_OUT = ("triton/backends/nvidia/bin/", "triton/backends/nvidia/lib/", "triton/_C/libproton.so")
-INTERPRETER_OFF = b'env_bool("TRITON_INTERPRET")'
-INTERPRETER_ON = b'env_bool("TRITON_INTERPRET", True)'
+EDITS = {
+    "triton/knobs.py": (b'env_bool("TRITON_INTERPRET")', b'env_bool("TRITON_INTERPRET", True)'),
+    # vLLM's warm-up can sample from logits that are all NaN, and NumPy's nanargmax raises an error for those.
+    "triton/runtime/interpreter.py": (
+        b"idx_reduce_op=np.nanargmax",
+        b"idx_reduce_op=lambda values, **how: np.argmax(np.fmax(values, -np.inf), **how)",
+    ),
+}
 
 COMPILER = """
 from triton.backends.compiler import BaseBackend
@@ -107,8 +113,9 @@ def make_interpreted_triton(folder):
             if name.startswith("triton/") and not name.startswith(LEFT_OUT) and not name.endswith("/")
         }
         files["triton/_C/libtriton.so"] = _without_debug_data(files["triton/_C/libtriton.so"], Path(scratch))
-    assert files["triton/knobs.py"].count(INTERPRETER_OFF) == 1, "Triton has moved its interpreter's switch"
-    files["triton/knobs.py"] = files["triton/knobs.py"].replace(INTERPRETER_OFF, INTERPRETER_ON)
+    for name, (old, new) in EDITS.items():
+        assert files[name].count(old) == 1, f"Triton has changed {old!r} in {name}"
+        files[name] = files[name].replace(old, new)
     files["triton/backends/cpu/__init__.py"] = '"""A stand-in for tests. This is not triton-cpu."""\n'
     files["triton/backends/cpu/compiler.py"] = COMPILER
     files["triton/backends/cpu/driver.py"] = DRIVER
