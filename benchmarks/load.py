@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 import httpx
 
 from vllm_images import engine
-from vllm_images.errors import UserError
+from vllm_tools.errors import ToolError
 
 MIB = 1 << 20
 # Allocators and the KV cache take their pages during the first part of a run, so growth is the
@@ -117,7 +117,7 @@ def main() -> None:
         results = asyncio.run(load(options))
     except httpx.HTTPError as error:
         sys.exit(f"No server answers at {options.url}: {error}. Wait until it is healthy, or pass --url.")
-    except UserError as error:
+    except ToolError as error:
         sys.exit(f"Cannot read the memory of {options.container}: {error}")
     sys.exit(0 if report(results, time.monotonic() - began) else 1)
 

@@ -362,10 +362,6 @@ def active_names(rules: Sequence[str], arch: str) -> set[str]:
     return names
 
 
-def installed_variants(python: str) -> set[str]:
-    return set(installed_wheels(python))
-
-
 def installed_wheels(python: str) -> dict[str, Installed]:
     """The installed packages that have a local version or came from a direct URL."""
     import subprocess

@@ -13,7 +13,6 @@ from side_by_side.images import CPU, build_baseline, scratch_tag
 from vllm_images import ui
 from vllm_images.build import build
 from vllm_images.engine import connect
-from vllm_images.errors import UserError
 from vllm_tools.errors import ToolError
 
 SIDE_BY_SIDE = {
@@ -85,5 +84,5 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
     try:
         run(parse(sys.argv[1:]))
-    except (UserError, ToolError) as error:
+    except ToolError as error:
         sys.exit(f"error: {error}")

@@ -10,9 +10,10 @@ from uuid import uuid4
 
 from vllm_images.build import build, buildx, run_buildx, with_base
 from vllm_images.build.recipe import make_recipe
-from vllm_images.build.request import WHEEL_TARGET, Request
+from vllm_images.build.request import Request
 from vllm_images.engine import Engine
 from vllm_images.network import host_network
+from vllm_tools.spec.devices import WHEEL_TARGET
 
 DOCKERFILE = Path(__file__).with_name("Dockerfile")
 # The baseline installs the same wheels. Only the pypi variant gets all of them from PyPI or from our compile.

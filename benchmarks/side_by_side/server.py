@@ -12,7 +12,7 @@ import httpx
 from support.containers import free_port
 from support.serving import MODEL, SMALL
 from vllm_images.engine import Engine
-from vllm_images.errors import UserError
+from vllm_tools.errors import ToolError
 
 VARIABLES = ["HF_HUB_OFFLINE=1", "VLLM_NO_USAGE_STATS=1", "VLLM_HOST_IP=127.0.0.1"]
 TOKENS = 64
@@ -89,4 +89,4 @@ def _first_token(server: Server, deadline: float) -> None:
         if attempt % 50 == 0 and not engine.run("ps", "--quiet", f"--filter=name={name}").stdout:
             break
     said = engine.run("logs", "--tail=30", name)
-    raise UserError(f"The server gave no token:\n{said.stdout}{said.stderr}", "Fix the error above.")
+    raise ToolError(f"The server gave no token:\n{said.stdout}{said.stderr}", "Fix the error above.")

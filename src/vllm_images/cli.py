@@ -13,12 +13,12 @@ from vllm_images import engine, ui
 from vllm_images import model as models
 from vllm_images.build import build, build_if_missing, print_commands
 from vllm_images.build.request import DEVICES, Request, bad_option
-from vllm_images.errors import UserError
 from vllm_images.flags import declared, with_plain_options
 from vllm_images.help_page import GroupedCommand
 from vllm_images.image_file import model as image_files
 from vllm_images.image_file.apply import apply
 from vllm_tools.doctor.cli import TIMEOUT
+from vllm_tools.errors import ToolError
 from vllm_tools.spec.version import VERSION
 
 app = typer.Typer(
@@ -73,11 +73,11 @@ def _errors_exit_with_2() -> Iterator[None]:
     """For the commands whose status 1 is a result."""
     try:
         yield
-    except UserError as error:
+    except ToolError as error:
         error.exit_code = 2
         raise
     except OSError as error:
-        raise UserError(str(error), _CHECK_THE_PATH, 2) from error
+        raise ToolError(str(error), _CHECK_THE_PATH, 2) from error
 
 
 def _labels(pairs: list[str]) -> dict[str, str]:
@@ -410,7 +410,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="vllm-images")
-    except UserError as error:
+    except ToolError as error:
         ui.say(error.report())
         sys.exit(error.exit_code)
     except OSError as error:

@@ -11,9 +11,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from vllm_images import host_apt, ui
-from vllm_images.errors import UserError
-from vllm_images.network import PROXY_VARIABLES, Network, redact
+from vllm_images.credentials import redact
+from vllm_images.network import PROXY_VARIABLES, Network
 from vllm_tools.advice import network_error
+from vllm_tools.errors import ToolError
 
 SUITE = "trixie"
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
@@ -41,7 +42,7 @@ def locked(folder: Path) -> Iterator[None]:
 def sources(network: Network, suite: str) -> str:
     """A release with its updates and security fixes, in the form that Debian's own container image has."""
     if not network.debian_mirror:
-        raise UserError("The host's apt sources name no Debian mirror.", "Set DEBIAN_MIRROR to one.")
+        raise ToolError("The host's apt sources name no Debian mirror.", "Set DEBIAN_MIRROR to one.")
     archives = [(network.debian_mirror, f"{suite} {suite}-updates")]
     if network.debian_security_mirror:
         archives.append((network.debian_security_mirror, f"{suite}-security"))

@@ -10,9 +10,9 @@ from subprocess import CompletedProcess
 import vllm_tools
 from vllm_images import gpus, ui
 from vllm_images.engine import Engine, require_image
-from vllm_images.errors import UserError
 from vllm_tools.doctor.cli import TIMEOUT
 from vllm_tools.doctor.report import COULD_NOT_CHECK, Report
+from vllm_tools.errors import ToolError
 
 INTERPRETERS = ("python3", "python")
 ENGINE_FAILED = 125
@@ -36,12 +36,12 @@ with tempfile.TemporaryDirectory() as folder:
 
 
 def doctor(engine: Engine, image: str, as_json: bool, gpu: bool, timeout: float = TIMEOUT) -> int:
-    """Print the report and return its exit code. When there is no report, raise a UserError with exit code 2."""
+    """Print the report and return its exit code. When there is no report, raise a ToolError with exit code 2."""
     try:
         with ui.step(f"Examining {image}"):
             report = examine(engine, image, gpu, timeout)
-    except UserError as error:
-        raise UserError(error.cause, error.fix, COULD_NOT_CHECK) from error
+    except ToolError as error:
+        raise ToolError(error.cause, error.fix, COULD_NOT_CHECK) from error
     print(report.to_json() if as_json else report.to_table())
     return report.exit_code
 
@@ -56,9 +56,9 @@ def examine(engine: Engine, image: str, gpu: bool, timeout: float = TIMEOUT) -> 
             return report
         if done.returncode == ENGINE_FAILED or (gpu and "nvidia-container" in done.stderr):
             fix = "Install NVIDIA's container toolkit, or leave out --gpu." if gpu else "Check `docker info`."
-            raise UserError(f"The engine could not start {image}: {_reason(done)}", fix)
+            raise ToolError(f"The engine could not start {image}: {_reason(done)}", fix)
         attempts.append(f"  {interpreter}: {_reason(done)}")
-    raise UserError(
+    raise ToolError(
         "\n".join([f"The doctor could not run in {image}.", *attempts]),
         "The image needs vLLM in a Python 3.10 or later on its PATH, built for this machine's architecture.",
     )

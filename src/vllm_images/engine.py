@@ -12,10 +12,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from vllm_images import debian, ui
-from vllm_images.errors import UserError
-from vllm_images.network import redact
+from vllm_images.credentials import redact
 from vllm_images.private_engine import FOREIGN_VARIABLES, LABEL, PrivateEngine
 from vllm_tools.advice import classify, network_error
+from vllm_tools.errors import ToolError
 from vllm_tools.spec.platform import MACHINES
 
 _PODMAN_FIX = (
@@ -50,12 +50,12 @@ class Engine:
                 errors="replace",
             )
         except subprocess.TimeoutExpired as error:
-            raise UserError(
+            raise ToolError(
                 f"`docker {args[0]}` did not finish within {timeout:g} s.",
                 "Check that the engine answers (`docker info`), then try again.",
             ) from error
         except OSError as error:
-            raise UserError(
+            raise ToolError(
                 f"{self.docker} cannot be run ({error.strerror}).",
                 f"Run `vllm-images engine down` and delete {PrivateEngine().programs}, which is then fetched again."
                 if self.private
@@ -71,7 +71,7 @@ class Engine:
         info: dict[str, Any] = json.loads(done.stdout)
         # Some clients exit with 0 when the engine is away.
         if errors := info.get("ServerErrors"):
-            raise UserError(redact(" ".join(errors)), "Start the engine, or correct DOCKER_HOST.")
+            raise ToolError(redact(" ".join(errors)), "Start the engine, or correct DOCKER_HOST.")
         return _from_podman(info) if "host" in info else info
 
     def inspect_image(self, name: str) -> dict[str, Any] | None:
@@ -137,7 +137,7 @@ def is_remote(address: str) -> bool:
 
 def require_image(engine: Engine, name: str) -> dict[str, Any]:
     if not (details := engine.inspect_image(name)):
-        raise UserError(f"The engine has no image named {name}.", "Build it, or `docker pull` it first.")
+        raise ToolError(f"The engine has no image named {name}.", "Build it, or `docker pull` it first.")
     return details
 
 
@@ -166,7 +166,7 @@ def connect(*, buildx: bool = True, create: bool = True) -> Engine:
     if not create and not private.exists():
         if podman := shutil.which("podman"):
             return Engine(podman, dict(os.environ))
-        raise UserError(
+        raise ToolError(
             "No Docker engine answers, so there is no image to run.",
             "Start the engine that holds the image, or set DOCKER_HOST to it. `vllm-images build` makes an image.",
         )
@@ -175,7 +175,7 @@ def connect(*, buildx: bool = True, create: bool = True) -> Engine:
             "Install and start Docker Engine or Docker Desktop, 26 or newer, with the buildx plugin: "
             "https://docs.docker.com/get-docker/"
         )
-        raise UserError(
+        raise ToolError(
             "No Docker engine answers, and a private one can be run only by root on Debian 12 or 13.",
             f"{_PODMAN_FIX} Or: {docker}" if shutil.which("podman") else docker,
         )
@@ -226,7 +226,7 @@ def _users_engine() -> Engine | None:
     chosen = next((name for name in ("DOCKER_HOST", "DOCKER_CONTEXT") if os.environ.get(name)), None)
     if not (docker := shutil.which("docker")):
         if chosen:
-            raise UserError(
+            raise ToolError(
                 f"{chosen} is set, but there is no `docker` command on PATH.",
                 f"Install Docker's client with the buildx plugin, or unset {chosen}.",
             )
@@ -236,12 +236,12 @@ def _users_engine() -> Engine | None:
     if asked.returncode:
         reason = redact(asked.stderr.strip())
         if "permission denied" in reason.lower():
-            raise UserError(
+            raise ToolError(
                 f"A Docker engine is there, but this user may not use it: {reason}",
                 "Join the `docker` group (`sudo usermod -aG docker $USER`) and log in again.",
             )
         if chosen:
-            raise UserError(
+            raise ToolError(
                 f"The engine that {chosen} names does not answer: {reason}",
                 f"Start that engine, or unset {chosen}.",
             )
@@ -255,19 +255,19 @@ def _require_buildx(engine: Engine) -> None:
     if not any(plugin.get("Name") == "buildx" and not plugin.get("Err") for plugin in plugins):
         # Behind Docker's own client, Podman gives its name only in the version.
         if "Podman" in engine.info or "Podman Engine" in engine.run("version").stdout:
-            raise UserError("The engine is Podman, and building with this command needs buildx.", _PODMAN_FIX)
-        raise UserError(
+            raise ToolError("The engine is Podman, and building with this command needs buildx.", _PODMAN_FIX)
+        raise ToolError(
             f"Docker {engine.info.get('ServerVersion', '')} answers, but {engine.docker} has no buildx plugin.",
             "Install docker-buildx (Debian 13, Ubuntu) or docker-buildx-plugin (Docker's own packages). "
             "Debian 12's docker.io has none: use Docker's packages there.",
         )
 
 
-def _failure(done: subprocess.CompletedProcess[str]) -> UserError:
+def _failure(done: subprocess.CompletedProcess[str]) -> ToolError:
     cause = f"`docker {done.args[1]}` failed: {redact(done.stderr.strip() or done.stdout.strip())}"
     # Other commands reach only the engine, so advice about mirrors would mislead.
     if (code := classify(cause, "")) == "disk-full" or (code and done.args[1] in ("pull", "push")):
         return network_error(cause, code)
-    return UserError(
+    return ToolError(
         cause, "Fix the error that Docker reports above. `docker info` shows whether the engine is healthy."
     )

@@ -15,11 +15,11 @@ from vllm_images.build import buildx, run_target, with_base
 from vllm_images.build.recipe import Recipe, make_recipe
 from vllm_images.build.request import Request, dockerfile_default
 from vllm_images.engine import ARCH_NAMES, Engine, connect
-from vllm_images.errors import UserError
 from vllm_images.network import host_network
 from vllm_images.paths import CONTEXT
 from vllm_tools.advice import network_error
 from vllm_tools.build.index import file_name, hashed_links, sha256
+from vllm_tools.errors import ToolError
 from vllm_tools.plan.slices import later_slice, runtime_slices
 from vllm_tools.plan.wheelhouse import usable_files
 from vllm_tools.spec.debian import listed_packages
@@ -156,7 +156,7 @@ def _may_write_into(folder: Path) -> bool:
 def fetch(request: Request, folder: Path) -> None:
     request.check()
     if not _may_write_into(folder):
-        raise UserError(f"{folder} holds other files.", "Name a new or empty folder.")
+        raise ToolError(f"{folder} holds other files.", "Name a new or empty folder.")
     engine = connect()
     recipe = make_recipe(request, host_network(), engine.info["Architecture"])
     choices = recipe.choices

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import httpx
 
-from vllm_images.errors import UserError
 from vllm_images.network import Network, explain, on_loopback, require_http, split_credentials
+from vllm_tools.errors import ToolError
 
 CA_IN_CONTAINER = "/etc/ssl/host-ca.pem"
 RENEW_TOKEN = "Run `hf auth login` again, or set HF_TOKEN to a valid token."
@@ -40,10 +40,10 @@ def is_model_name(model: str) -> bool:
     return bool(_MODEL_NAME.fullmatch(model))
 
 
-def why_unavailable(model: str, network: Network, environ: Mapping[str, str]) -> UserError | None:
+def why_unavailable(model: str, network: Network, environ: Mapping[str, str]) -> ToolError | None:
     """What would stop the model from being downloaded, if anything."""
     if _is_on(environ, "HF_HUB_OFFLINE"):
-        return UserError(
+        return ToolError(
             f"HF_HUB_OFFLINE is set, so {model} cannot be downloaded.",
             "Unset HF_HUB_OFFLINE for one run, or give the path of a model folder.",
         )
@@ -51,30 +51,30 @@ def why_unavailable(model: str, network: Network, environ: Mapping[str, str]) ->
     page = f"{address}/{model}"
     token = _token(environ)
     if token and not re.fullmatch(r"[!-~]+", token):
-        return UserError("The Hugging Face token has characters that no token has.", "Correct HF_TOKEN.")
+        return ToolError("The Hugging Face token has characters that no token has.", "Correct HF_TOKEN.")
     try:
         answer = _ask(model, network, environ, token)
         if rejected := bool(token) and answer.status_code == httpx.codes.UNAUTHORIZED:
             # The Hub refuses an expired token even for a public model.
             answer = _ask(model, network, environ, None)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        return UserError(
+        return ToolError(
             explain(address, error).cause,
             "Check the connection, HTTPS_PROXY, SSL_CERT_FILE and HF_ENDPOINT, or serve a model folder.",
         )
     code = answer.headers.get("X-Error-Code")
     if rejected and _is_refusal(answer):
         state = "is gated" if code == "GatedRepo" else "is private or does not exist"
-        return UserError(
+        return ToolError(
             f"The Hub rejects your token, which may have expired, and {model} {state}.", RENEW_TOKEN
         )
     if code == "GatedRepo":
-        return UserError(
+        return ToolError(
             f"{model} is gated, and {'your token has no access to it' if token else 'no token is set'}.",
             f"Ask for access at {page}, and set HF_TOKEN to a token of that account.",
         )
     if _is_refusal(answer):
-        return UserError(
+        return ToolError(
             f"The model {model} does not exist, or is private ({page} answered {answer.status_code}).",
             "Check its name. For a private model, set HF_TOKEN to a valid token that may read it.",
         )

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from vllm_images import hub, paths, ui
+from vllm_images.credentials import redact
 from vllm_images.engine import Engine
-from vllm_images.errors import UserError
 from vllm_images.image_file import files
-from vllm_images.network import Network, redact
+from vllm_images.network import Network
 from vllm_tools.build.index import sha256
+from vllm_tools.errors import ToolError
 from vllm_tools.launcher.arguments import without
 from vllm_tools.launcher.image_model import is_meant
 from vllm_tools.model import ARGUMENTS_VARIABLE, VARIABLE, lock, split_name
@@ -81,13 +82,13 @@ def token(model: str, network: Network) -> str | None:
 
 def _prepare_client(name: str, network: Network) -> str | None:
     if redact(endpoint := os.environ.get("HF_ENDPOINT", "")) != endpoint:
-        raise UserError(
+        raise ToolError(
             "HF_ENDPOINT holds credentials.",
             "Take them out, and give the mirror's token as HF_TOKEN.",
             code="credentials-in-argument",
         )
     if problem := hub.why_unavailable(name, network, os.environ):
-        raise UserError(problem.cause, problem.fix, code="bad-model")
+        raise ToolError(problem.cause, problem.fix, code="bad-model")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if network.ca_file:

@@ -18,11 +18,9 @@ import httpx
 from pip._internal.models.index import PyPI
 
 from vllm_images import host_apt, paths, ui
-from vllm_images.credentials import Logins as Logins
-from vllm_images.credentials import netrc_text, parse_netrc, read_netrc, split_login
-from vllm_images.credentials import redact as redact
-from vllm_images.errors import UserError
+from vllm_images.credentials import Logins, netrc_text, parse_netrc, read_netrc, redact, split_login
 from vllm_tools.advice import classify, network_error
+from vllm_tools.errors import ToolError
 
 PROXY_VARIABLES = [
     spelling
@@ -69,7 +67,7 @@ class Network:
                 timeout=httpx.Timeout(60, connect=10),
             )
         except (ImportError, ValueError, httpx.InvalidURL) as error:
-            raise UserError(
+            raise ToolError(
                 f"The proxy set in {', '.join(self.proxy_variables)} cannot be used.",
                 "Set it to an http:// or https:// URL, or unset it.",
             ) from error
@@ -134,7 +132,7 @@ def on_loopback(url: str) -> bool:
         return False
 
 
-def explain(url: str, error: Exception) -> UserError:
+def explain(url: str, error: Exception) -> ToolError:
     """Turn a failed request into its cause and fix."""
     url, reason = split_login(url)[0], redact(str(error)) or type(error).__name__
     if isinstance(error, httpx.HTTPStatusError):
@@ -155,7 +153,7 @@ def _pip_settings() -> dict[str, str]:
     """What `pip install` would use, from pip's files and its PIP_* variables."""
     listed = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True)
     if listed.returncode:
-        raise UserError(
+        raise ToolError(
             f"pip cannot read its settings: {redact(listed.stdout + listed.stderr).strip()}",
             "Correct the file; `pip config debug` lists the ones it reads.",
         )
@@ -173,7 +171,7 @@ def _proxies(variables: list[str]) -> list[str]:
 def _require_encoded_login(url: str, variable: str) -> None:
     """Other programs end the host's name at these characters, and would print the password as a bad address."""
     if re.search(r"[/?#\x00-\x1f]", split_login(url)[1]):
-        raise UserError(
+        raise ToolError(
             f"The credentials in {variable} hold a character that a URL cannot have there.",
             f"Set {variable} again with them percent-encoded: %2F for /, %3F for ?, %23 for # and %40 for @.",
         )
@@ -189,7 +187,7 @@ def require_http(url: str, variable: str) -> None:
         usable = False
     if not usable:
         # The value is not shown: in a malformed URL, any part may be a password.
-        raise UserError(
+        raise ToolError(
             f"The address given for {variable} is not an HTTP URL.",
             f"Set {variable} to an http:// or https:// URL, with any credentials in it percent-encoded.",
         )
@@ -233,7 +231,7 @@ def _ca_file(pip_cert: str | None) -> Path | None:
         try:
             ssl.create_default_context(cafile=file)
         except OSError as error:
-            raise UserError(
+            raise ToolError(
                 f"{file} is not a readable file of CA certificates ({error.strerror}).",
                 "Point SSL_CERT_FILE, REQUESTS_CA_BUNDLE and pip's `cert` (PIP_CERT) at PEM files, "
                 "or unset them.",

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_images import ui
 from vllm_images.engine import Engine
-from vllm_images.errors import UserError
 from vllm_tools.build.index import sha256
+from vllm_tools.errors import ToolError
 from vllm_tools.model.lock import read_lock
 from vllm_tools.spec.debian import wanted_packages
 
@@ -42,7 +42,7 @@ class Folder:
         except (OSError, ValueError, LookupError, TypeError):
             return None
         if isinstance(version, int) and version > FORMAT:
-            raise UserError(
+            raise ToolError(
                 f"{self.path} has format {version}, which this version cannot read.",
                 "Update vllm-images.",
                 code="lock-too-new",
@@ -54,7 +54,7 @@ class Folder:
     def manifest(self) -> dict[str, Any]:
         if manifest := self.read_manifest():
             return manifest
-        raise UserError(
+        raise ToolError(
             f"{self.path} is not a complete offline folder: its {MANIFEST} is missing or damaged.",
             f"Copy it again, or run `vllm-images fetch {self.path}` until it finishes; it keeps the wheels it has.",
             code="bad-offline-folder",
@@ -80,7 +80,7 @@ class Folder:
         with ui.step(f"Checking {self.path}"):
             damaged = self.damaged()
         if damaged:
-            raise UserError(
+            raise ToolError(
                 f"These files in {self.path} are damaged or missing: {', '.join(damaged[:20])}",
                 "Copy them again, or run `vllm-images fetch` on the folder, which replaces only those.",
                 code="bad-offline-folder",
@@ -110,7 +110,7 @@ class Folder:
             else:
                 lacking.append(f"the model {model.name}")
         if lacking:
-            raise UserError(
+            raise ToolError(
                 f"{self.path} holds vLLM {held['release']} for {held['device']} from {held['sources']} sources, "
                 f"and was not fetched for {', '.join(lacking)}.",
                 "Give `fetch` and `build` the same options. Other wheels can go in --wheelhouse.",

@@ -15,7 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from vllm_images import debian, host_apt, network, paths, ui
-from vllm_images.errors import UserError
+from vllm_images.credentials import redact
+from vllm_tools.errors import ToolError
 
 LABEL = "vllm-images.private=true"
 # A socket's path may have 107 bytes, which a state folder of the user's choice can exceed.
@@ -66,7 +67,7 @@ class PrivateEngine:
                 return False
             if OTHER_BRIDGE.exists():
                 # dockerd deletes docker0 when it is told to run without a bridge.
-                raise UserError(
+                raise ToolError(
                     "Another Docker engine's bridge (docker0) is here, and a private engine would remove it.",
                     "Start that engine (`systemctl start docker`) and put its `docker` command on PATH.",
                 )
@@ -160,7 +161,7 @@ class PrivateEngine:
                     start_new_session=True,
                 )
         except OSError as error:
-            raise UserError(
+            raise ToolError(
                 f"The private engine's {name} cannot be run ({error.strerror}).",
                 f"Delete {self.programs} to fetch it again. Its disk must allow programs to run.",
             ) from error
@@ -169,7 +170,7 @@ class PrivateEngine:
         _wait(lambda: process.returncode is not None or ready(), 120)
         if not ready():
             last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise UserError(f"The private engine's {name} did not start: {network.redact(last)}", fix)
+            raise ToolError(f"The private engine's {name} did not start: {redact(last)}", fix)
 
     def _pid(self, name: str) -> int | None:
         """A recorded number counts only while that process runs with our configuration file."""

@@ -16,10 +16,11 @@ import httpx
 
 from vllm_images import hub, serve_checks, serve_container, ui
 from vllm_images import model as models
+from vllm_images.credentials import redact
 from vllm_images.engine import Engine
-from vllm_images.errors import UserError
-from vllm_images.network import host_network, redact
+from vllm_images.network import host_network
 from vllm_images.serve_plan import Plan
+from vllm_tools.errors import ToolError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -84,7 +85,7 @@ def serve(
             creator.run("create", f"--name={name}", *plan.create_arguments())
             ui.say(f"Starting {model} in the container {name}. Ctrl-C stops it.")
             _attend(plan, name, received)
-        except UserError:
+        except ToolError:
             if not received:  # Ctrl-C also ends the `docker` that was running.
                 raise
         finally:
@@ -152,16 +153,16 @@ def _relay(log: Iterable[str], errors: list[str]) -> None:
             print(line, end="", file=sys.stderr, flush=True)
 
 
-def _died(status: int, ready: bool, errors: list[str], out_of_memory: bool) -> UserError:
+def _died(status: int, ready: bool, errors: list[str], out_of_memory: bool) -> ToolError:
     cause = f"The server stopped {'on its own' if ready else 'before it was ready'}, with status {status}"
     if out_of_memory or status == 128 + signal.SIGKILL:
-        return UserError(
+        return ToolError(
             f"{cause}: the kernel killed one of its processes for lack of memory."
             if out_of_memory
             else f"{cause}: it was killed, most often for lack of memory.",
             "Free some memory, choose a smaller model, or add `-- --kv-cache-memory-bytes 1G`.",
         )
-    return UserError(
+    return ToolError(
         f"{cause}. Its last error was: {errors[0]}" if errors else f"{cause}.",
         "Its log is above. vLLM's arguments go after `--`, as in `-- --max-model-len 2048`.",
     )

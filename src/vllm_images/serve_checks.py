@@ -9,10 +9,11 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 from urllib.parse import urlsplit
 
 from vllm_images import gpus, hub, serve_container, ui
+from vllm_images.credentials import redact
 from vllm_images.engine import Engine, endpoint, labels_of, shares_loopback
-from vllm_images.errors import UserError
-from vllm_images.network import Network, on_loopback, redact
+from vllm_images.network import Network, on_loopback
 from vllm_images.serve_plan import Plan, mount, read_options, volume
+from vllm_tools.errors import ToolError
 
 # On the host's network the image's user opens the port itself, and it is not root.
 _LOWEST_HOST_PORT = 1024
@@ -23,12 +24,12 @@ def arguments(vllm_args: Sequence[str]) -> None:
     for name in ("host", "port", "model"):
         if name in options:
             wanted = "MODEL" if name == "model" else f"--{name} {options[name]}"
-            raise UserError(
+            raise ToolError(
                 f"`serve` sets vLLM's --{name} itself.", f"Give it before `--`: vllm-images serve {wanted}"
             )
     for name in ("uds", "grpc", "headless", "ssl-certfile"):
         if name in options:
-            raise UserError(
+            raise ToolError(
                 f"`serve` runs a plain HTTP server on a port, which --{name} would change.",
                 "Start the image with `docker run` for that.",
             )
@@ -37,13 +38,13 @@ def arguments(vllm_args: Sequence[str]) -> None:
 def engine_fits(engine: Engine, device: str) -> None:
     address = redact(endpoint(engine))
     if (remote := urlsplit(address).hostname) and not on_loopback(address):
-        raise UserError(
+        raise ToolError(
             f"The engine is on {remote}, where this machine's ports and files are out of reach.",
             "Run `vllm-images serve` on that machine, or choose a local engine: unset DOCKER_HOST and "
             "DOCKER_CONTEXT, and run `docker context use default`.",
         )
     if device == "cuda" and not gpus.offered_flag(engine):
-        raise UserError(
+        raise ToolError(
             "The engine cannot give a container a GPU: it has no NVIDIA runtime and no CDI device.",
             "Install the NVIDIA Container Toolkit and restart the engine, or use --device cpu.",
             code="no-gpu",
@@ -53,7 +54,7 @@ def engine_fits(engine: Engine, device: str) -> None:
 def free_address(engine: Engine, host: str, port: int) -> IPv4Address | IPv6Address:
     lowest = _LOWEST_HOST_PORT if engine.private else 1
     if not lowest <= port <= 65535:
-        raise UserError(f"Port {port} cannot be used.", f"Choose a --port from {lowest} to 65535.")
+        raise ToolError(f"Port {port} cannot be used.", f"Choose a --port from {lowest} to 65535.")
     try:
         address = ip_address("127.0.0.1" if host == "localhost" else host)
         with socket.socket(socket.AF_INET6 if address.version == 6 else socket.AF_INET) as probe:
@@ -63,16 +64,16 @@ def free_address(engine: Engine, host: str, port: int) -> IPv4Address | IPv6Addr
         pass  # A low port, which the engine may open although we may not.
     except (OSError, ValueError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise UserError(
+            raise ToolError(
                 f"Port {port} on {host} is in use.",
                 "Stop what listens there (`docker ps` shows an earlier server), or choose another --port.",
             ) from error
-        raise UserError(
+        raise ToolError(
             f"{host!r} is not an IP address of this machine.",
             "Use --host 127.0.0.1 for this machine alone, or 0.0.0.0 for all its addresses.",
         ) from error
     if name := serve_container.earlier_server(engine, address, port):
-        raise UserError(
+        raise ToolError(
             f"Port {port} on {host} is in use: the server in {name} is starting on it.",
             f"Stop that one (`docker stop {name}`), or choose another --port.",
         )
@@ -101,30 +102,30 @@ def reach_loopback(plan: Plan) -> Plan:
 
 def image_fits(engine: Engine, image: str, device: str) -> None:
     if not (details := engine.inspect_image(image)):
-        raise UserError(f"The engine has no image {image}.", "Build or pull it, or leave --image out.")
+        raise ToolError(f"The engine has no image {image}.", "Build or pull it, or leave --image out.")
     labels_fit(image, labels_of(details), device)
 
 
 def labels_fit(image: str, labels: Mapping[str, str], device: str) -> None:
     if (target := labels.get("vllm-images.target", "vllm-openai")) != "vllm-openai":
-        raise UserError(f"{image} is a {target} image, which starts no server.", "Use a vllm-openai image.")
+        raise ToolError(f"{image} is a {target} image, which starts no server.", "Use a vllm-openai image.")
     if (built_for := labels.get("vllm-images.device", device)) != device:
-        raise UserError(f"{image} was built for {built_for}, not {device}.", f"Add --device {built_for}.")
+        raise ToolError(f"{image} was built for {built_for}, not {device}.", f"Add --device {built_for}.")
 
 
-def model_source(engine: Engine, network: Network, model: str, image: str | None = None) -> UserError | None:
+def model_source(engine: Engine, network: Network, model: str, image: str | None = None) -> ToolError | None:
     """Raise if the model cannot be had. If only the volume has it, return what is wrong with the Hub."""
     if os.path.exists(model):
         if not os.access(model, os.R_OK):
-            raise UserError(f"{model} is not readable by this user.", "Change its permissions.")
+            raise ToolError(f"{model} is not readable by this user.", "Change its permissions.")
         if os.path.isdir(model) and not {"config.json", "params.json"} & set(os.listdir(model)):
-            raise UserError(
+            raise ToolError(
                 f"The folder {model} holds no model: it has neither config.json nor params.json.",
                 "Give the folder that has the model's configuration and weights.",
             )
         return None
     if not hub.is_model_name(model):
-        raise UserError(
+        raise ToolError(
             f"{model!r} is neither a folder here nor the name of a model.",
             "Give a Hugging Face name (OWNER/NAME) or the path of a model folder.",
         )

@@ -14,12 +14,13 @@ from typing import Any
 
 from vllm_images import hub, serve, serve_checks, ui
 from vllm_images import model as models
+from vllm_images.credentials import redact
 from vllm_images.engine import Engine, image_size, labels_of
-from vllm_images.errors import UserError
-from vllm_images.network import host_network, redact
+from vllm_images.network import host_network
 from vllm_images.serve_plan import Plan
 from vllm_tools import fast_start
 from vllm_tools import warm as in_image
+from vllm_tools.errors import ToolError
 
 LABEL = "vllm-images.warmed-on"
 
@@ -39,7 +40,7 @@ def _plan(engine: Engine, image: str, details: dict[str, Any], vllm_args: Sequen
     device = labels.get("vllm-images.device", "")
     look = ["run", "--rm", "--pull=never", "--network=none", "--entrypoint=test", "--", image]
     if not device or engine.run(*look, "-f", in_image.PROGRAM, check=False).returncode:
-        raise UserError(
+        raise ToolError(
             f"{image} has no launcher that could use warm caches.",
             "Build it with this version of vllm-images.",
             code="bad-option",
@@ -51,7 +52,7 @@ def _plan(engine: Engine, image: str, details: dict[str, Any], vllm_args: Sequen
     elif held:
         model = held.served_name
     else:
-        raise UserError(
+        raise ToolError(
             f"{image} holds no model.",
             "Build it with --model, or name one: vllm-images warm IMAGE --tag NAME -- MODEL",
             code="bad-option",
@@ -91,7 +92,7 @@ def _serve_once(plan: Plan, layer: Path) -> None:
                 attached.kill()
                 raise
         if attached.returncode:
-            raise UserError(
+            raise ToolError(
                 f"{plan.image} could not be warmed, and no image was made.",
                 "Fix the error above. vLLM's arguments go after `--`, as in `-- --max-model-len 2048`.",
                 code="warm-failed",
@@ -102,7 +103,7 @@ def _serve_once(plan: Plan, layer: Path) -> None:
 def warm(engine: Engine, image: str, tag: str, vllm_args: Sequence[str] = ()) -> None:
     started = time.monotonic()
     if not (details := engine.inspect_image(image)):
-        raise UserError(f"The engine has no image {image}.", "Build or pull it first.", code="bad-option")
+        raise ToolError(f"The engine has no image {image}.", "Build or pull it first.", code="bad-option")
     plan = _plan(engine, image, details, vllm_args)
     # Only the engine knows what a valid name is, and it should say so before the long wait.
     engine.run("tag", "--", image, probe := f"{tag}-{uuid.uuid4().hex[:6]}")

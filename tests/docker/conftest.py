@@ -11,7 +11,7 @@ from support.containers import Containers
 from support.stand_ins import tiny_cuda, upstream_hosts
 from vllm_images import engine as engines
 from vllm_images import hub, network
-from vllm_images.errors import UserError
+from vllm_tools.errors import ToolError
 
 TARGETS = {"image": "vllm-openai", "test_image": "vllm-test", "dev_image": "vllm-dev"}
 
@@ -62,7 +62,7 @@ def device(pytestconfig):
 def engine():
     try:
         return engines.connect()
-    except UserError as error:
+    except ToolError as error:
         pytest.exit(str(error), returncode=1)
 
 

@@ -9,8 +9,9 @@ import yaml
 
 from released import interface
 from vllm_images import paths
-from vllm_images.build.request import IMAGE_TARGETS, dockerfile, dockerfile_default
+from vllm_images.build.request import dockerfile, dockerfile_default
 from vllm_images.paths import CONTEXT
+from vllm_tools.spec.devices import IMAGE_TARGETS
 
 # None of this depends on the device, so once is enough.
 pytestmark = pytest.mark.cpu

@@ -6,7 +6,7 @@ import pytest
 
 from support.launcher import SITE
 from vllm_images.doctor import doctor
-from vllm_images.errors import UserError
+from vllm_tools.errors import ToolError
 
 LOCKED_DOWN = {
     "user": "12345:12345",
@@ -186,13 +186,13 @@ ENTRYPOINT ["false"]
 )
 def test_an_image_without_vllm_cannot_be_checked(containers, engine, client, image, path, reason):
     other = containers.derive(image, f"ENV PATH={path}")
-    with pytest.raises(UserError, match=reason) as caught:
+    with pytest.raises(ToolError, match=reason) as caught:
         doctor(engine, other, as_json=False, gpu=False)
     assert caught.value.exit_code == 2
     assert client.containers.list(all=True, filters={"ancestor": other}) == []
 
 
 def test_an_unknown_image_is_not_pulled(engine):
-    with pytest.raises(UserError, match="no image named") as caught:
+    with pytest.raises(ToolError, match="no image named") as caught:
         doctor(engine, "vllm-images-test-absent", as_json=False, gpu=False)
     assert caught.value.exit_code == 2

@@ -10,8 +10,8 @@ import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
-from vllm_images.errors import UserError
 from vllm_images.report import report
+from vllm_tools.errors import ToolError
 
 # The same facts by other means: importlib, dpkg-query and du.
 SECOND_OPINION = """
@@ -77,7 +77,7 @@ def test_the_report_agrees_with_the_image(engine, containers, image, tmp_path, c
 @pytest.mark.cpu
 def test_an_image_without_python_is_refused(engine, containers, image, tmp_path):
     empty = containers.derive(image, "FROM scratch\nCOPY note /", {"note": "no Python here"})
-    with pytest.raises(UserError, match="it has no `python` or `python3`"):
+    with pytest.raises(ToolError, match="it has no `python` or `python3`"):
         report(engine, empty, tmp_path)
     assert engine.run("ps", "--all", "--quiet", f"--filter=ancestor={empty}").stdout == ""
 

@@ -11,13 +11,13 @@ from support.command import fails, succeeds, vllm_images
 from support.loopback import answering
 from support.stand_ins import stand_in_triton, upstream_hosts
 from vllm_images import state
-from vllm_images.build import check_disk
+from vllm_images.build.disk import check_disk
 from vllm_images.build.failures import explain_failure
 from vllm_images.build.progress import Log
 from vllm_images.build.request import dockerfile_default
 from vllm_images.build.sources import probe
-from vllm_images.errors import UserError
 from vllm_images.network import Network
+from vllm_tools.errors import ToolError
 
 
 @pytest.fixture(autouse=True)
@@ -134,7 +134,7 @@ def test_the_probe_is_fooled_by_neither_a_login_page_nor_silence(monkeypatch):
 
 def test_a_full_disk_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**9))
-    with pytest.raises(UserError, match=r"Only 1\.0 GB are free"):
+    with pytest.raises(ToolError, match=r"Only 1\.0 GB are free"):
         check_disk(SimpleNamespace(info={"DockerRootDir": tmp_path}))
 
 

@@ -9,8 +9,8 @@ from support.wheels import make_wheel
 from vllm_images import build
 from vllm_images.build import buildx
 from vllm_images.build.request import Request
-from vllm_images.errors import UserError
 from vllm_images.network import Network
+from vllm_tools.errors import ToolError
 from vllm_tools.plan import wheelhouse
 
 
@@ -23,7 +23,7 @@ def engine(monkeypatch, tmp_path):
     def run_target(recipe, *_):
         engine.ran.append(recipe)
         if recipe.request.patches and recipe.choices.kernels == "prebuilt":
-            raise UserError(
+            raise ToolError(
                 "the prebuilt kernels cannot take your changes", "any text", code="kernels-changed"
             )
 

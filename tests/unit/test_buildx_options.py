@@ -5,8 +5,8 @@ import pytest
 from vllm_images.build import buildx
 from vllm_images.build.recipe import make_recipe
 from vllm_images.build.request import Request
-from vllm_images.errors import UserError
 from vllm_images.network import host_network
+from vllm_tools.errors import ToolError
 
 
 def recipe(**options):
@@ -33,14 +33,14 @@ def test_an_exported_cache_holds_every_stage_unless_told_otherwise(given, sent):
 
 @pytest.mark.parametrize("given", ["", "ref=example.com/c", "type=local,dest"])
 def test_a_malformed_cache_is_refused(given):
-    with pytest.raises(UserError, match="neither an image's name"):
+    with pytest.raises(ToolError, match="neither an image's name"):
         buildx.check_builder(recipe(cache_to=[given]), buildx.Builder())
 
 
 def test_the_classic_store_exports_only_an_inline_cache():
     classic = buildx.Builder(full_exporter=False)
     buildx.check_builder(recipe(cache_to=["type=inline"]), classic)
-    with pytest.raises(UserError, match="cannot export a build cache"):
+    with pytest.raises(ToolError, match="cannot export a build cache"):
         buildx.check_builder(recipe(cache_to=["example.com/c"]), classic)
 
 

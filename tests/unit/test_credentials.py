@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 from vllm_images import cli, hub, network, ui
 from vllm_images.build.progress import follow
 from vllm_images.credentials import redact, split_login
-from vllm_images.errors import UserError
 from vllm_images.network import Network, host_network, split_credentials
+from vllm_tools.errors import ToolError
 
 PASSWORDS = [f"Zq1{middle}Xv2" for middle in ("", "/", "#", "?", "@", " ", "@a/", "[", ":", "\n", '"', "é")]
 PASSWORDS += ["8080/Xv2", "Zq1@example.org/Xv2"]
@@ -44,7 +44,7 @@ def bare_host(monkeypatch, tmp_path):
 def printed(*options):
     """All that `build --print` says, with its error if it has one."""
     done = CliRunner().invoke(cli.app, ["build", "--print", *options])
-    assert done.exception is None or isinstance(done.exception, UserError), done.exception
+    assert done.exception is None or isinstance(done.exception, ToolError), done.exception
     return done.output + str(done.exception or "")
 
 
@@ -80,7 +80,7 @@ def test_a_password_that_would_be_read_as_a_host_is_refused(monkeypatch, variabl
 def test_the_hubs_address_does_not_give_its_password_away(password):
     try:
         problem = hub.why_unavailable("a/b", Network(), {"HF_ENDPOINT": f"http://me:{password}@127.0.0.1:9"})
-    except UserError as error:
+    except ToolError as error:
         problem = error
     assert problem
     assert hidden(str(problem))

@@ -10,7 +10,7 @@ from support.scripted_docker import scripted_docker
 from vllm_images.build import disk
 from vllm_images.build.request import Request
 from vllm_images.engine import image_size
-from vllm_images.errors import UserError
+from vllm_tools.errors import ToolError
 
 CLASSIC = {"DockerRootDir": "/var/lib/docker"}
 STORE = CLASSIC | {"DriverStatus": [["driver-type", "io.containerd.snapshotter.v1"]]}
@@ -50,7 +50,7 @@ def test_the_folder_that_holds_the_images_is_checked(free, info, folder, setting
     free |= {"/var/lib/docker": 100, "/var/lib/containerd": 100}
     check(info)
     free[folder] = 1
-    with pytest.raises(UserError, match=f"free in {folder}") as caught:
+    with pytest.raises(ToolError, match=f"free in {folder}") as caught:
         check(info)
     assert setting in caught.value.fix
 
@@ -58,7 +58,7 @@ def test_the_folder_that_holds_the_images_is_checked(free, info, folder, setting
 def test_a_moved_containerd_is_found_behind_a_folder_that_the_user_may_not_enter(free):
     disk.CONTAINERD_CONFIG.write_text('version = 3\nroot = "/data/private/containerd"\n')
     free |= {"/data/private/containerd": PermissionError(), "/data/private": 1, "/var/lib/docker": 100}
-    with pytest.raises(UserError, match="free in /data/private/containerd"):
+    with pytest.raises(ToolError, match="free in /data/private/containerd"):
         check(SYSTEM)
 
 
@@ -67,7 +67,7 @@ def test_an_engine_that_does_not_name_its_containerd_uses_the_running_one(free, 
     monkeypatch.setattr(disk, "CONTAINERD_SOCKET", Path(tmp_path, "run/containerd.sock"))
     check(STORE)
     disk.CONTAINERD_SOCKET.parent.mkdir()
-    with pytest.raises(UserError, match="/var/lib/containerd"):
+    with pytest.raises(ToolError, match="/var/lib/containerd"):
         check(STORE)
 
 

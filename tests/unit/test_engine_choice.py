@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 
 from support.scripted_docker import scripted_docker
 from vllm_images import base, cli, debian, engine, private_engine
-from vllm_images.errors import UserError
 from vllm_images.network import Network
 from vllm_images.private_engine import PrivateEngine
+from vllm_tools.errors import ToolError
 
 INFO = {"ServerVersion": "28.0.0", "ClientInfo": {"Plugins": [{"Name": "buildx"}]}}
 
@@ -91,14 +91,14 @@ def test_an_engine_that_cannot_be_used_is_not_replaced(
         docker(**client)
     if variable:
         monkeypatch.setenv(variable, "chosen")
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(ToolError, match=message):
         engine.connect()
     assert starts == []
 
 
 def test_other_hosts_are_told_what_to_install(starts, monkeypatch):
     monkeypatch.setattr(debian, "usable", lambda: False)
-    with pytest.raises(UserError, match="Install and start Docker"):
+    with pytest.raises(ToolError, match="Install and start Docker"):
         engine.connect()
     assert base.local_base(Network()) is None
 
@@ -119,7 +119,7 @@ def test_podman_runs_images_but_does_not_build(tmp_path, starts, name):
     assert engine.is_rootless(podman)
     assert podman.inspect_image("x") is None
     if name == "docker":
-        with pytest.raises(UserError, match="podman build"):
+        with pytest.raises(ToolError, match="podman build"):
             engine.connect()
     assert starts == []
 
@@ -130,7 +130,7 @@ def test_a_build_points_to_podman_behind_dockers_client_or_alone(tmp_path, monke
     scripted_docker(
         tmp_path, {"version": "Server:\n Podman Engine:\n", "info": {"ClientInfo": {}}}, name=name
     )
-    with pytest.raises(UserError, match="podman build"):
+    with pytest.raises(ToolError, match="podman build"):
         engine.connect()
 
 
@@ -163,9 +163,9 @@ def test_exports_survive_a_shell_and_keep_the_users_logins(starts, monkeypatch, 
 
 def test_a_missing_image_is_not_confused_with_a_failure(docker):
     assert docker(error="Error: No such image: x").inspect_image("x") is None
-    with pytest.raises(UserError, match="docker system df"):
+    with pytest.raises(ToolError, match="docker system df"):
         docker(error="no space left on device").inspect_image("x")
-    with pytest.raises(UserError, match=r"within 0\.05 s"):
+    with pytest.raises(ToolError, match=r"within 0\.05 s"):
         engine.Engine(sys.executable, {}).run("-c", "import time; time.sleep(9)", timeout=0.05)
 
 
@@ -183,7 +183,7 @@ def test_a_stale_pid_file_kills_nothing():
 
 def test_another_engines_bridge_stops_the_start(monkeypatch, tmp_path):
     monkeypatch.setattr(private_engine, "OTHER_BRIDGE", tmp_path)
-    with pytest.raises(UserError, match="docker0"):
+    with pytest.raises(ToolError, match="docker0"):
         PrivateEngine().start()
 
 
@@ -198,7 +198,7 @@ def test_a_daemon_that_fails_is_explained(monkeypatch, tmp_path, mode, message):
     program.parent.mkdir(parents=True)
     program.write_text("#!/bin/sh\necho no cgroups; exit 1\n")
     program.chmod(mode)
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(ToolError, match=message):
         private.start()
 
 
@@ -220,6 +220,6 @@ def test_a_failed_refresh_keeps_the_base(docker, tmp_path):
     (tmp_path / "root.tar").write_bytes(b"root")
     tag = base.write_archive(tmp_path / "root.tar", archive)
     holding_it = docker([{"Id": "x"}])
-    with pytest.raises(UserError, match="DEBIAN_MIRROR"):
+    with pytest.raises(ToolError, match="DEBIAN_MIRROR"):
         base.local_base(Network(), refresh=True, engine=holding_it)
     assert base.local_base(Network(), engine=holding_it) == f"docker-image://{tag}"

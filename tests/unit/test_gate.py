@@ -13,6 +13,7 @@ import pytest
 
 import vllm_tools
 from support.wheels import make_wheel
+from vllm_images.paths import CONTEXT
 from vllm_tools.gate import run_checks
 from vllm_tools.gate.environment import Environment
 
@@ -357,7 +358,7 @@ def test_the_command_runs_from_a_zip_and_reads_gate_waive(image):
 
     def gate(waive):
         variables = {"PYTHONPATH": f"{code}{os.pathsep}{image.site}", "GATE_WAIVE": waive}
-        command = [sys.executable, "-S", "-m", "vllm_tools.gate"]
+        command = [sys.executable, "-S", CONTEXT / "tools/bin/vllm-gate"]
         return subprocess.run(command, env=variables, capture_output=True, text=True)
 
     failed = gate("")

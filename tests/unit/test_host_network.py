@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from support.containers import free_port
 from support.loopback import answering
 from vllm_images import debian, host_apt, network
-from vllm_images.errors import UserError
 from vllm_images.network import Network, explain, host_network, split_credentials
+from vllm_tools.errors import ToolError
 
 needs_apt = pytest.mark.skipif(not shutil.which("apt-get"), reason="needs apt")
 pip_settings = network._pip_settings
@@ -88,7 +88,7 @@ def test_pip_reads_its_own_settings(monkeypatch, tmp_path):
 @pytest.mark.parametrize("url", ["file:///wheels", "example.com/simple", "https://me:s3cret/x@example.com"])
 def test_a_mirror_that_is_not_http_is_refused_without_its_password(monkeypatch, url):
     monkeypatch.setenv("PYPI_INDEX", url)
-    with pytest.raises(UserError, match="Set PYPI_INDEX") as caught:
+    with pytest.raises(ToolError, match="Set PYPI_INDEX") as caught:
         host_network()
     assert "s3cret" not in str(caught.value)
 
@@ -142,13 +142,13 @@ def test_the_systems_ca_and_pips_are_both_trusted(monkeypatch, tmp_path):
 def test_an_unusable_ca_file_is_named(monkeypatch, tmp_path, name):
     (tmp_path / "text.pem").write_text("hello")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / name))
-    with pytest.raises(UserError, match=name):
+    with pytest.raises(ToolError, match=name):
         host_network()
 
 
 def test_an_unusable_proxy_is_named(monkeypatch):
     monkeypatch.setenv("https_proxy", "gopher://127.0.0.1")
-    with pytest.raises(UserError, match="https_proxy"):
+    with pytest.raises(ToolError, match="https_proxy"):
         host_network().client()
 
 
@@ -190,7 +190,7 @@ def unpack_from(monkeypatch, tmp_path, url):
     monkeypatch.setenv("DEBIAN_MIRROR", url)
     folder = tmp_path / "two words"
     (folder / "scratch-of-a-killed-run").mkdir(parents=True)
-    with pytest.raises(UserError) as caught:
+    with pytest.raises(ToolError) as caught:
         debian.unpack(host_network(), {"trixie": ["tini"]}, folder / "programs")
     assert list(folder.iterdir()) == []
     return caught.value
@@ -229,7 +229,7 @@ def test_apt_explains_an_unreachable_mirror(monkeypatch, tmp_path):
 
 
 def test_missing_mirrors_are_said(capsys):
-    with pytest.raises(UserError, match="Set DEBIAN_MIRROR"):
+    with pytest.raises(ToolError, match="Set DEBIAN_MIRROR"):
         debian.sources(Network(), "trixie")
     assert "security" not in debian.sources(Network(debian_mirror="http://example.com"), "trixie")
     assert "DEBIAN_SECURITY_MIRROR" in capsys.readouterr().err

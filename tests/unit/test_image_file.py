@@ -11,10 +11,10 @@ from support import manual
 from support.command import fails, succeeds, vllm_images
 from support.projects import write_image_file
 from support.self_signed import write_certificate
-from vllm_images.errors import UserError
 from vllm_images.image_file import files, model
 from vllm_images.image_file.wanted import read_wanted
 from vllm_images.paths import CONTEXT
+from vllm_tools.errors import ToolError
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_a_mistake_is_named(tmp_path, text, message):
     (tmp_path / "indexed.txt").write_text("--extra-index-url https://example.com\nmine")
     (tmp_path / "editable.txt").write_text("-e .")
     (tmp_path / model.NAME).write_text(text)
-    with pytest.raises(UserError, match=message) as caught:
+    with pytest.raises(ToolError, match=message) as caught:
         read_wanted(model.read(tmp_path / model.NAME))
     assert "hunter2" not in str(caught.value)
 
@@ -84,7 +84,7 @@ def test_a_bundle_is_split_and_its_key_stays_behind(tmp_path):
     assert len(found) == 2
     assert not any(b"KEY" in block.splitlines()[0] or b"\r" in block for block in found.values())
     (tmp_path / "ca.pem").write_bytes(b"\x30\x82")
-    with pytest.raises(UserError, match="no certificate in PEM form"):
+    with pytest.raises(ToolError, match="no certificate in PEM form"):
         files.certificates(file)
 
 

@@ -12,11 +12,11 @@ from support import fake_vllm
 from support.fake_vllm import RELEASE, pointed_at, pointed_at_a_copy
 from support.projects import make_project, write_image_file
 from support.wheels import make_wheel
-from vllm_images.errors import UserError
 from vllm_images.image_file import check, model
 from vllm_images.image_file.lock import lock_file
 from vllm_images.lock import lock_release, store
 from vllm_tools.build.index import sha256
+from vllm_tools.errors import ToolError
 from vllm_tools.spec.requirements import read_lock
 
 
@@ -98,7 +98,7 @@ def test_a_test_pin_does_not_choose_an_addition(team, capsys):
 
 
 def test_a_version_outside_vllms_range_needs_an_override_which_can_be_taken_back(team):
-    with pytest.raises(UserError, match=r"requirements/common\.txt, line 3, allows web<4") as caught:
+    with pytest.raises(ToolError, match=r"requirements/common\.txt, line 3, allows web<4") as caught:
         team.lock(packages=["web==4"])
     assert not team.file.lock.exists()
     make_wheel(team.index, "site", "1", requires=["web<3"])
@@ -111,7 +111,7 @@ def test_a_version_outside_vllms_range_needs_an_override_which_can_be_taken_back
 
 
 def test_a_protected_package_needs_the_switch(team):
-    with pytest.raises(UserError, match="torch is protected") as caught:
+    with pytest.raises(ToolError, match="torch is protected") as caught:
         team.lock(overrides=["torch==3.0"])
     team.lock(overrides=["torch==3.0"], **suggested_keys(caught.value))
     runtime = team.versions("runtime")
@@ -121,7 +121,7 @@ def test_a_protected_package_needs_the_switch(team):
 
 def test_the_fix_for_a_held_protected_pin_works(team):
     team.lock(packages=[])
-    with pytest.raises(UserError, match="torch stays at 2") as caught:
+    with pytest.raises(ToolError, match="torch stays at 2") as caught:
         team.lock(["torch"])
     team.lock(**suggested_keys(caught.value))
     assert team.versions("runtime")["torch"] == "3.0"
@@ -143,7 +143,7 @@ def test_a_refusal_loses_nothing(team, keys, message):
     make_wheel(team.index, "needy", "1", requires=["torch>=3"])
     team.lock(packages=["vision"])
     before = store.contents(team.file.lock)
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(ToolError, match=message):
         team.lock(**keys)
     assert store.contents(team.file.lock) == before
 
@@ -182,7 +182,7 @@ def test_a_vllm_wheel_by_url_is_locked_from_its_own_metadata(team):
 
     make_wheel(wheel.parent, "vllm", "1.2.0.dev5+g1234", {"swapped.py": ""}, requires)
     shutil.rmtree(team.folder.parent / "state/downloads")
-    with pytest.raises(UserError, match="no longer the file that was locked"):
+    with pytest.raises(ToolError, match="no longer the file that was locked"):
         team.lock()
     team.lock(["vllm"])
     assert team.record["local"]["vllm"]["sha256"] == sha256(wheel)
@@ -192,7 +192,7 @@ def test_the_hashes_in_a_requirements_file_are_honoured(team):
     team.folder.mkdir()
     requirements = team.folder / "requirements.txt"
     requirements.write_text(f"pixels==1 --hash=sha256:{'0' * 64}", "utf-16")
-    with pytest.raises(UserError, match="gives hashes for pixels"):
+    with pytest.raises(ToolError, match="gives hashes for pixels"):
         team.lock(requirements=[requirements.name])
     requirements.write_text(f"pixels==1 --hash=sha256:{sha256(next(team.index.glob('pixels-*')))}")
     team.lock()
@@ -203,7 +203,7 @@ def test_a_second_device_is_kept_up_to_date_too(team):
     team.lock(packages=["pixels"])
     team.lock(only="cpu")
     team.lock(packages=["vision"], only="cuda")
-    with pytest.raises(UserError, match="out of date"):
+    with pytest.raises(ToolError, match="out of date"):
         check.check(team.file, None)
     team.lock()
     check.check(team.file, None)
@@ -213,5 +213,5 @@ def test_a_second_device_is_kept_up_to_date_too(team):
 def test_a_folder_that_is_not_a_lock_is_left_alone(team):
     (team.folder / "vllm-image.lock").mkdir(parents=True)
     (team.folder / "vllm-image.lock/notes.txt").touch()
-    with pytest.raises(UserError, match="not a lock that this command wrote"):
+    with pytest.raises(ToolError, match="not a lock that this command wrote"):
         team.lock(packages=[])

@@ -10,9 +10,10 @@ from support import fake_vllm
 from support.fake_vllm import RELEASE, pointed_at, pointed_at_a_copy
 from support.wheels import make_wheel
 from vllm_images import paths
-from vllm_images.errors import UserError
 from vllm_images.lock import lock_release, reqfile
 from vllm_images.lock.store import contents
+from vllm_tools.errors import ToolError
+from vllm_tools.spec import requirements
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def locks(first, tmp_path):
 
 
 def pins(locks, name, arch="x86_64"):
-    return reqfile.pins(reqfile.read(contents(locks), name), arch)
+    return reqfile.pins(requirements.read(contents(locks), name), arch)
 
 
 def digests(folder, pattern):
@@ -143,21 +144,21 @@ def test_a_checkout_saved_on_windows_is_laid_over_the_release(locks, tmp_path):
     ],
 )
 def test_bad_input_is_explained_and_changes_nothing(first, locks, arguments, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(ToolError, match=message):
         lock_release(*arguments)
     assert contents(locks.parent) == contents(first.parent)
 
 
 def test_a_file_swapped_on_the_index_is_not_locked_silently(first, locks, tmp_path):
     make_wheel(tmp_path / "index", "plots", "1", {"plots.py": "changed"})
-    with pytest.raises(UserError, match="--upgrade-package plots==1"):
+    with pytest.raises(ToolError, match="--upgrade-package plots==1"):
         lock_release(RELEASE)
     assert contents(locks) == contents(first)
 
 
 def test_a_folder_that_cannot_be_written_is_explained(locks, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_IMAGES_LOCKS", str(locks / "release.json" / "below a file"))
-    with pytest.raises(UserError, match="Not a directory"):
+    with pytest.raises(ToolError, match="Not a directory"):
         lock_release(RELEASE)
 
 
@@ -187,7 +188,7 @@ def test_the_range_of_a_test_package_gives_way_too(locks, tmp_path):
 def test_a_pin_that_another_package_holds_is_an_error(locks, tmp_path):
     make_wheel(tmp_path / "index", "grammar", "2", requires=["codec<2"])
     lock_release(RELEASE, ["grammar"], device="cuda")
-    with pytest.raises(UserError, match="codec stays at 1, and cannot move to 2") as caught:
+    with pytest.raises(ToolError, match="codec stays at 1, and cannot move to 2") as caught:
         lock_release(RELEASE, ["codec"], device="cuda")
     assert "--upgrade-package codec==2 allows" in caught.value.cause
     lock_release(RELEASE, ["codec==2"], device="cuda")

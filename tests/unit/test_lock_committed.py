@@ -8,7 +8,9 @@ import pytest
 
 from vllm_images import paths
 from vllm_images.lock import inputs, reqfile
-from vllm_images.lock.model import ALL_GROUPS, GROUPS, ON_TOP, ROWS, TORCH_FAMILY, versions
+from vllm_images.lock.model import ALL_GROUPS, GROUPS, ON_TOP, ROWS, versions
+from vllm_tools.spec import requirements
+from vllm_tools.spec.devices import TORCH_FAMILY
 
 ROOT = paths.CONTEXT / "requirements"
 RELEASES = sorted(file.parent.name for file in ROOT.glob("*/release.json"))
@@ -24,7 +26,7 @@ each_image = pytest.mark.parametrize(
 
 @cache
 def entries(release, row, group):
-    return reqfile.read({"lock": (ROOT / release / row / f"{group}.txt").read_bytes()}, "lock")
+    return requirements.read({"lock": (ROOT / release / row / f"{group}.txt").read_bytes()}, "lock")
 
 
 def groups_of(row):

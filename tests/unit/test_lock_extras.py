@@ -9,11 +9,11 @@ from support.fake_vllm import RELEASE, pointed_at, pointed_at_a_copy
 from support.launcher import machine, start
 from support.projects import write_image_file
 from support.wheels import make_wheel
-from vllm_images.errors import UserError
 from vllm_images.image_file import model
 from vllm_images.image_file.lock import lock_file
 from vllm_images.lock import lock_release, store
 from vllm_images.paths import CONTEXT
+from vllm_tools.errors import ToolError
 from vllm_tools.launcher.check_connectors import kv_connectors
 from vllm_tools.plan.choices import choose
 from vllm_tools.plan.slices import runtime_slices
@@ -101,7 +101,7 @@ def test_an_extra_gives_way_to_an_upgrade_and_a_build_that_wants_it_is_told_to_l
     assert versions(locks / "cuda", "runtime")["codec"] == "2"
     assert "The extra lmcache is not locked for cuda" in said
     assert "codec<2" in said
-    with pytest.raises(UserError, match="lacks the extra lmcache") as caught:
+    with pytest.raises(ToolError, match="lacks the extra lmcache") as caught:
         plan(locks.parent, "cuda", "official")
     assert f"vllm-images lock {RELEASE} --device cuda" in caught.value.fix
 
@@ -125,7 +125,7 @@ def test_a_pin_of_an_extra_moves_only_when_asked_and_within_vllms_range(locks, t
         make_wheel(tmp_path / "index", name, "2")
     lock_release(RELEASE, ["gguf"], device="cuda")
     assert versions(locks / "cuda", "extra-official").items() >= {"gguf": "2", "accelerate": "1"}.items()
-    with pytest.raises(UserError, match=r"kv_connectors.txt, line 2, allows nixl==1"):
+    with pytest.raises(ToolError, match=r"kv_connectors.txt, line 2, allows nixl==1"):
         lock_release(RELEASE, ["nixl==2"], device="cuda")
 
 
@@ -155,7 +155,7 @@ def test_an_image_file_gets_the_stock_pins_of_official_and_of_all_that_it_includ
 
 
 def test_an_image_file_does_not_fall_back_to_an_lmcache_that_cannot_be_imported(locks, tmp_path):
-    with pytest.raises(UserError, match=r"(?s)lmcache 0.3 .*--extra lmcache.*lmcache==0.3"):
+    with pytest.raises(ToolError, match=r"(?s)lmcache 0.3 .*--extra lmcache.*lmcache==0.3"):
         lock_image_file(tmp_path / "team", packages=["lmcache"])
     lock = lock_image_file(tmp_path / "team", packages=["lmcache"], extras=["lmcache"])
     assert versions(lock / RELEASE / "cuda", "extra-lmcache")["lmcache"] == "0.5"
@@ -164,7 +164,7 @@ def test_an_image_file_does_not_fall_back_to_an_lmcache_that_cannot_be_imported(
 
 
 def test_an_image_file_is_told_that_an_extra_is_for_another_device(locks, tmp_path):
-    with pytest.raises(UserError, match="mooncake exists only for cuda"):
+    with pytest.raises(ToolError, match="mooncake exists only for cuda"):
         lock_image_file(tmp_path / "team", device="cpu", extras=["mooncake"])
 
 
@@ -185,7 +185,7 @@ def test_official_brings_the_whole_set_and_touches_no_stock_layer(release):
 
 @pytest.mark.parametrize("extra", ["lmcache", "mooncake", "official"])
 def test_a_cuda_extra_is_refused_on_the_cpu_with_those_that_exist(extra):
-    with pytest.raises(UserError, match=f"{extra} exists only for cuda") as caught:
+    with pytest.raises(ToolError, match=f"{extra} exists only for cuda") as caught:
         plan(CONTEXT / "requirements", "cpu", extra, "0.33.0")
     offered = caught.value.fix.partition("choose from: ")[2]
     assert "nixl" in plan(CONTEXT / "requirements", "cpu", offered, "0.33.0").extras

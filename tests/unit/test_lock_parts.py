@@ -10,13 +10,14 @@ import pytest
 from support import fake_vllm
 from support.index import serve_index
 from support.wheels import make_wheel
-from vllm_images.errors import UserError
 from vllm_images.lock import index, inputs, lockfile, reqfile, store
 from vllm_images.lock.cpu_torch import cpu_torch
 from vllm_images.lock.model import Pin
 from vllm_images.lock.resolver import Resolver
 from vllm_images.lock.tree import Tree
 from vllm_images.network import Network
+from vllm_tools.errors import ToolError
+from vllm_tools.spec import requirements
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,7 @@ def tree(changes=None):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_requirement_files_read_the_same_however_they_were_saved(encoding):
     text = f"# café \\\r\nA_b == 1 \\\r\n  --hash=sha256:{'a' * 64}\r\n-r ../b.txt # why"
-    entries = reqfile.read({"x/a.txt": text.encode(encoding), "b.txt": b"c==2"}, "x/a.txt")
+    entries = requirements.read({"x/a.txt": text.encode(encoding), "b.txt": b"c==2"}, "x/a.txt")
     assert reqfile.pins(entries, "x86_64") == {"a-b": Pin("1", hashes={"a" * 64}), "c": Pin("2")}
 
 
@@ -55,8 +56,8 @@ def test_requirement_files_read_the_same_however_they_were_saved(encoding):
     ],
 )
 def test_unreadable_requirement_files_are_named(data, message):
-    with pytest.raises(UserError, match=message):
-        reqfile.read({"a.txt": data}, "a.txt")
+    with pytest.raises(ToolError, match=message):
+        requirements.read({"a.txt": data}, "a.txt")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_unreadable_requirement_files_are_named(data, message):
     ],
 )
 def test_a_tree_that_cannot_be_locked_is_refused(changes, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(ToolError, match=message):
         inputs.requirements(tree(changes), "cpu", "x86_64")
 
 
@@ -99,7 +100,7 @@ def test_triton_cpu_is_read_from_the_tree():
 def test_a_bad_left_out_rule_is_refused(tmp_path, monkeypatch, text, message):
     (tmp_path / "left-out.toml").write_text(text)
     monkeypatch.setattr(inputs, "folder", lambda: tmp_path)
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(ToolError, match=message):
         inputs.left_out("1.0.0")
 
 
@@ -109,7 +110,7 @@ def test_a_bad_left_out_rule_is_refused(tmp_path, monkeypatch, text, message):
 def test_cpu_torch_is_never_locked_without_hashes(served, lock, message):
     other_version = {"requirements/test/cpu.txt": fake_vllm.cpu_lock().replace("2.0", "2.1")}
     fake_vllm.make_sdist(served, "vllm", "1.1.0", other_version)
-    with serve_index(served) as url, pytest.raises(UserError, match=message):
+    with serve_index(served) as url, pytest.raises(ToolError, match=message):
         cpu_torch(tree({"requirements/test/cpu.txt": lock}), "1.0.0", index.Index(Network(url)), {})
 
 
@@ -117,7 +118,7 @@ def test_an_sdist_is_cached_and_checked_on_every_use(served):
     with serve_index(served) as url:
         listing = index.Index(Network(url))
         file = listing.sdist("1.0.0")
-        with pytest.raises(UserError, match="the index has 0000"):
+        with pytest.raises(ToolError, match="the index has 0000"):
             listing.download(dataclasses.replace(file, sha256="0" * 64))
         listing.download(file).write_bytes(b"damaged")
         assert listing.download(file).read_bytes() == (served / file.filename).read_bytes()
@@ -127,18 +128,18 @@ def test_an_sdist_is_cached_and_checked_on_every_use(served):
 
 
 def test_an_index_without_hashes_is_refused(served):
-    with serve_index(served, hashes=False) as url, pytest.raises(UserError, match="no sha256 for vllm"):
+    with serve_index(served, hashes=False) as url, pytest.raises(ToolError, match="no sha256 for vllm"):
         index.Index(Network(url)).sdist("1.0.0")
 
 
 def test_a_damaged_wheel_is_named(served):
     make_wheel(served, "plain", "1").write_bytes(b"not a wheel")
-    with serve_index(served) as url, pytest.raises(UserError, match=r"(?s)plain.*Fix: "):
+    with serve_index(served) as url, pytest.raises(ToolError, match=r"(?s)plain.*Fix: "):
         Resolver(Network(url), "x86_64").resolve({"runtime": ["plain"]})
 
 
 def test_an_index_that_refuses_is_explained(served):
-    with serve_index(served, auth=("user", "secret")) as url, pytest.raises(UserError, match="401"):
+    with serve_index(served, auth=("user", "secret")) as url, pytest.raises(ToolError, match="401"):
         index.Index(Network(url))
 
 
@@ -157,13 +158,13 @@ def test_a_json_index_is_read(monkeypatch):
 
 @pytest.mark.parametrize("body", ["Please log in", "{}", '{"files": []}'])
 def test_an_answer_that_is_no_listing_is_explained(monkeypatch, body):
-    with pytest.raises(UserError, match="mirror of PyPI"):
+    with pytest.raises(ToolError, match="mirror of PyPI"):
         index.Index(answering(monkeypatch, body)).sdist("1.0.0")
 
 
 def test_versions_that_differ_by_architecture_get_markers():
     by_arch = {"x86_64": {"a": Pin("1", hashes={"1" * 64})}, "aarch64": {"a": Pin("2", hashes={"2" * 64})}}
-    entries = reqfile.read({"f": lockfile.render("1.0.0", "cuda", "test", by_arch).encode()}, "f")
+    entries = requirements.read({"f": lockfile.render("1.0.0", "cuda", "test", by_arch).encode()}, "f")
     assert {arch: reqfile.pins(entries, arch) for arch in by_arch} == by_arch
 
 

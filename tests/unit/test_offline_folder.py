@@ -15,7 +15,7 @@ from vllm_images import cli, fetch, offline, state
 from vllm_images.build.request import Request
 from vllm_images.network import Network
 from vllm_tools.build.index import sha256
-from vllm_tools.plan.pins import Pin
+from vllm_tools.spec.requirements import Pin
 
 CUDA = ("--device", "cuda")
 

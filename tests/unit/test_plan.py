@@ -12,10 +12,11 @@ from vllm_tools.errors import ToolError
 from vllm_tools.kernels import native_isa
 from vllm_tools.plan.choices import choose
 from vllm_tools.plan.expected import expected_contents
-from vllm_tools.plan.pins import read_lock, read_release
+from vllm_tools.plan.pins import read_release
 from vllm_tools.plan.slices import later_slice, runtime_slices
 from vllm_tools.plan.wheelhouse import read_wheelhouse
 from vllm_tools.spec.devices import IMAGE_TARGETS
+from vllm_tools.spec.requirements import read_lock
 
 LOCKS = CONTEXT / "requirements"
 HOSTS = {"TORCH_INDEX": "https://torch.example.com/cpu"}
@@ -114,11 +115,15 @@ def test_contradictions_are_refused(plan, tmp_path, arguments, wheel, message):
         plan(arguments)
 
 
-@pytest.mark.parametrize("password", ["secret", "a/secret"])
-def test_credentials_in_a_host_argument_are_refused_unprinted(plan, password):
-    with pytest.raises(ToolError, match="holds credentials") as refusal:
-        runtime_slices(plan(UPSTREAM), {"TORCH_INDEX": f"https://me:{password}@example.com"})
-    assert "secret@" not in refusal.value.cause + refusal.value.fix
+@pytest.mark.parametrize("argument", ["TORCH_INDEX", "PYPI_INDEX", "HF_ENDPOINT", "WITH"])
+@pytest.mark.parametrize(
+    "url",
+    ["https://me:s3cr3t@example.com", "https://me:a/s3cr3t@example.com", "https://example.com?token=s3cr3t"],
+)
+def test_credentials_in_a_build_argument_are_refused_unprinted(plan, argument, url):
+    with pytest.raises(ToolError, match=f"{argument} holds credentials") as refusal:
+        plan(UPSTREAM | {argument: url})
+    assert "s3cr3t" not in refusal.value.report()
 
 
 def test_a_wheelhouse_can_serve_both_architectures(tmp_path):

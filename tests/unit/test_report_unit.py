@@ -12,9 +12,9 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
 from support.scripted_docker import scripted_docker
-from vllm_images.errors import UserError
 from vllm_images.report import collect, page, report, sbom, terminal, treemap
 from vllm_images.report.inventory import assemble, take_inventory
+from vllm_tools.errors import ToolError
 
 SITE = "opt/venv/lib/python3.13/site-packages"
 HOSTILE = '</title><script>alert("x")</script>[bold]&amp;'
@@ -217,14 +217,14 @@ def test_missing_system_packages_are_said_everywhere(found, tmp_path, capsys):
     ],
 )
 def test_what_cannot_be_reported_is_said(tmp_path, image, answers, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(ToolError, match=message):
         report(FakeEngine(*answers), image, tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
 def test_an_output_folder_that_is_a_file(found, tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(UserError, match="Cannot write"):
+    with pytest.raises(ToolError, match="Cannot write"):
         report(FakeEngine((0, json.dumps(found), "")), "a", tmp_path / "file")
 
 

@@ -16,10 +16,10 @@ from support.loopback import answering
 from support.scripted_docker import scripted_docker
 from support.self_signed import write_certificate
 from vllm_images import serve, serve_checks, serve_plan
-from vllm_images.errors import UserError
 from vllm_images.model import Model
 from vllm_images.network import Network
 from vllm_images.serve_plan import Plan
+from vllm_tools.errors import ToolError
 
 GIB = 1 << 30
 
@@ -190,12 +190,12 @@ def test_a_model_on_the_hub_passes_and_is_asked_for_with_the_token(hub, monkeypa
     ],
 )
 def test_preflight_refuses(hub, given, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(ToolError, match=message):
         preflight(**given)
 
 
 def test_a_busy_port_is_refused():
-    with socket.create_server(("127.0.0.1", 0)) as busy, pytest.raises(UserError, match="in use"):
+    with socket.create_server(("127.0.0.1", 0)) as busy, pytest.raises(ToolError, match="in use"):
         preflight(port=busy.getsockname()[1])
 
 
@@ -211,7 +211,7 @@ def test_without_the_hub_only_a_cached_model_passes(monkeypatch, variables, mess
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     preflight(cached=True)
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(ToolError, match=message):
         preflight(cached=False)
 
 
@@ -224,7 +224,7 @@ def test_without_the_hub_only_a_cached_model_passes(monkeypatch, variables, mess
     ],
 )
 def test_the_wrong_image_is_refused(labels, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(ToolError, match=message):
         serve_checks.image_fits(engine(labels=labels), "img", "cpu")
 
 
@@ -235,7 +235,7 @@ def test_the_addresses_for_builds_do_not_reach_the_server(monkeypatch):
 
 
 def test_an_engine_that_a_context_puts_elsewhere_is_refused(tmp_path):
-    with pytest.raises(UserError, match=r"on far\.example,"):
+    with pytest.raises(ToolError, match=r"on far\.example,"):
         serve_checks.engine_fits(
             scripted_docker(tmp_path, {"context inspect": "ssh://me@far.example"}), "cpu"
         )
@@ -271,7 +271,7 @@ def test_an_expired_token_hides_no_public_model(monkeypatch):
         preflight("a/b")
         for model, state in (("a/gated", "is gated"), ("a/other", "is private or does not exist")):
             with pytest.raises(
-                UserError, match=f"rejects your token, which may have expired, and {model} {state}"
+                ToolError, match=f"rejects your token, which may have expired, and {model} {state}"
             ):
                 preflight(model)
 
@@ -286,7 +286,7 @@ def test_fast_start_is_on_for_cpus_unless_the_user_says_otherwise(monkeypatch):
 def test_the_images_own_model_needs_no_hub_and_its_recorded_arguments_count():
     held = Model("a/b@" + "0" * 40, ["--kv-cache-memory-bytes=1G", "--port=9"])
     serve.preflight(engine(), "a/b", "127.0.0.1", free_port(), "cpu", (), held)
-    with pytest.raises(UserError):
+    with pytest.raises(ToolError):
         serve.preflight(engine(), "c/d", "127.0.0.1", free_port(), "cpu", (), held)
     words = replace(plan(), held=held).create_arguments()
     assert words[words.index("img") :] == ["img", "a/b", "--host", "0.0.0.0", "--port", "8000"]

@@ -8,9 +8,9 @@ import pytest
 from support.scripted_docker import scripted_docker
 from vllm_images import warm
 from vllm_images.engine import Engine
-from vllm_images.errors import UserError
 from vllm_images.network import Network
 from vllm_images.serve_plan import Plan
+from vllm_tools.errors import ToolError
 from vllm_tools.model import VARIABLE
 from vllm_tools.warm import RUNS
 
@@ -36,7 +36,7 @@ def engine_with(folder: Path, labels: dict[str, str] | None, variables: list[str
     ],
 )
 def test_an_unfit_image_is_refused(tmp_path: Path, labels: dict[str, str] | None, said: str) -> None:
-    with pytest.raises(UserError, match=said):
+    with pytest.raises(ToolError, match=said):
         warm.warm(engine_with(tmp_path, labels, []), "image", "warmed")
 
 

@@ -53,7 +53,7 @@ link_offline_files() {
 write_sources() {
     local line mirror
     for mirror in "${DEBIAN_MIRROR:-}" "${DEBIAN_SECURITY_MIRROR:-}"; do
-        if [[ $mirror == *://*@* ]]; then
+        if [[ $mirror == *://*[@?]* ]]; then
             echo "error: a Debian mirror's URL holds credentials, which would be stored in the image's history" >&2
             echo "code: credentials-in-argument" >&2
             echo "fix: take them out of the URL and pass them as a netrc file: --secret id=netrc,src=FILE" >&2

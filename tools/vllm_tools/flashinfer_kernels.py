@@ -37,7 +37,7 @@ def _providers(wheel: Path) -> list[str]:
 
 def main() -> None:
     network.configure()
-    host = network.public_url("FLASHINFER_INDEX", os.environ["FLASHINFER_INDEX"])
+    host = os.environ["FLASHINFER_INDEX"].rstrip("/")
     version = importlib.metadata.version("flashinfer-python")
     cuda = "cu" + "".join(importlib.metadata.version("nvidia-cuda-runtime").split(".")[:2])
     with tempfile.TemporaryDirectory() as scratch, precompiled():

@@ -12,7 +12,7 @@ from vllm_images.acceptance.results import Result, junit
 from vllm_images.acceptance.server import Failed, Pod, Server, prepare_pod
 from vllm_images.doctor import examine
 from vllm_images.engine import Engine, labels_of, require_image
-from vllm_images.errors import UserError
+from vllm_tools.errors import ToolError
 
 COULD_NOT_TEST = 2
 _STATUS = {"ok": "passed", "warning": "passed", "fault": "failed", "skipped": "skipped", "unknown": "error"}
@@ -68,7 +68,7 @@ def _servers(pod: Pod) -> Iterator[Result]:
 def _has_gpu(engine: Engine) -> bool:
     try:
         serve_checks.engine_fits(engine, "cuda")
-    except UserError as error:
+    except ToolError as error:
         if error.code != "no-gpu":
             raise
         return False
@@ -96,7 +96,7 @@ def accept(engine: Engine, image: str, model: str, report: Path | None = None) -
         for result in _results(engine, image, model):
             results.append(result)
             print(result.lines(), flush=True)
-    except UserError as error:
+    except ToolError as error:
         results.append(Result("set-up", "could test", "error", error.cause, error.fix))
         ui.say(error.report())
     if report:

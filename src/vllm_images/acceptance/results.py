@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
-from vllm_images.network import redact
+from vllm_images.credentials import redact
 from vllm_images.report.inventory import printable
 
 _ELEMENTS = {"failed": "failure", "error": "error", "skipped": "skipped", "passed": "system-out"}

@@ -15,9 +15,9 @@ import httpx
 from vllm_images import gpus, hub, serve_checks, ui
 from vllm_images import model as models
 from vllm_images.engine import Engine
-from vllm_images.errors import UserError
 from vllm_images.network import host_network, shared_bundle
 from vllm_images.serve_plan import Plan, local_model, mount, volume
+from vllm_tools.errors import ToolError
 
 # As OpenShift assigns it: an ID that the image does not know, in group 0.
 USER = "54321:0"
@@ -131,7 +131,7 @@ def _download(engine: Engine, image: str, model: str) -> str:
         engine.run("rm", "--force", "--volumes", name, check=False)
     if done.returncode:
         said = done.stderr.strip().rpartition("\n")[2]
-        raise UserError(
+        raise ToolError(
             f"{model} could not be downloaded: {said}", "Give --model the path of a model folder."
         )
     return _MODELS + done.stdout.splitlines()[-1].removeprefix("/cache")

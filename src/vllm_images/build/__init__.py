@@ -12,19 +12,16 @@ from vllm_images import gpus, offline, state, ui
 from vllm_images import model as models
 from vllm_images.base import local_base
 from vllm_images.build import buildx
-from vllm_images.build.disk import DISK_FLOOR as DISK_FLOOR
-from vllm_images.build.disk import DISK_FOR_A_FIRST_BUILD as DISK_FOR_A_FIRST_BUILD
-from vllm_images.build.disk import GB as GB
-from vllm_images.build.disk import check_disk as check_disk
+from vllm_images.build.disk import GB, check_disk
 from vllm_images.build.failures import explain_failure
 from vllm_images.build.progress import follow
 from vllm_images.build.recipe import Recipe, make_recipe, wheelhouse_warnings
-from vllm_images.build.request import WHEEL_TARGET, Request
+from vllm_images.build.request import Request
 from vllm_images.build.summary import compiled_limits, driver_limits, exported_wheel, limits
 from vllm_images.engine import Engine, connect, endpoint, image_size, is_remote, labels_of
-from vllm_images.errors import UserError
 from vllm_images.network import host_network
-from vllm_tools.spec.devices import device_named
+from vllm_tools.errors import ToolError
+from vllm_tools.spec.devices import WHEEL_TARGET, device_named
 from vllm_tools.spec.platform import MACHINES
 
 
@@ -50,7 +47,7 @@ def with_base(recipe: Recipe, engine: Engine, builder: buildx.Builder) -> Recipe
     base = None
     if request.offline:
         if not builder.in_engine:
-            raise UserError(
+            raise ToolError(
                 "That builder cannot see the offline folder's base image.",
                 "Use --builder default.",
                 code="bad-builder",
@@ -120,7 +117,7 @@ def build(request: Request) -> list[str]:
         )
         try:
             run_target(recipe, target, engine, builder)
-        except UserError as error:
+        except ToolError as error:
             # Only the build has the release's source to compare with, and it finds out within seconds.
             if error.code != "kernels-changed":
                 raise
@@ -143,7 +140,7 @@ def _builds_elsewhere(request: Request) -> bool:
     """Whether `docker buildx build` would run on another machine, as far as can be told with no engine running."""
     if docker := shutil.which("docker"):
         client = Engine(docker, dict(os.environ))
-        with suppress(UserError):
+        with suppress(ToolError):
             return is_remote(endpoint(client)) or buildx.inspect_builder(client, request.builder).remote
     named = (request.builder, os.environ.get("BUILDX_BUILDER"), os.environ.get("DOCKER_CONTEXT"))
     return bool(set(named) - {None, "", "default"})

@@ -12,10 +12,12 @@ from pathlib import Path
 from vllm_images import paths, ui
 from vllm_images.base import REPOSITORY
 from vllm_images.build.recipe import Recipe
-from vllm_images.build.request import IMAGE_TARGETS, dockerfile
+from vllm_images.build.request import dockerfile
+from vllm_images.credentials import redact
 from vllm_images.engine import Engine, endpoint, is_remote, shares_loopback, uses_containerd_store
-from vllm_images.errors import UserError
-from vllm_images.network import on_loopback, redact
+from vllm_images.network import on_loopback
+from vllm_tools.errors import ToolError
+from vllm_tools.spec.devices import IMAGE_TARGETS
 
 NETRC_VARIABLE = "VLLM_IMAGES_NETRC"
 TOKEN_VARIABLE = "HF_TOKEN"
@@ -47,7 +49,7 @@ class Builder:
 def inspect_builder(engine: Engine, name: str | None) -> Builder:
     described = engine.run("buildx", "inspect", *([f"--builder={name}"] if name else []), check=False)
     if described.returncode:
-        raise UserError(
+        raise ToolError(
             f"The builder cannot be used: {redact(described.stderr.strip().removeprefix('ERROR: '))}",
             "Give --builder a name from `docker buildx ls`, or make one with `docker buildx create`.",
             code="bad-builder",
@@ -84,7 +86,7 @@ def check_builder(recipe: Recipe, builder: Builder) -> None:
         )
     if any(_cache(spec)["type"] != "inline" for spec in request.cache_to):
         if not builder.full_exporter:
-            raise UserError(
+            raise ToolError(
                 "This engine's image store cannot export a build cache.",
                 f"Drop --cache-to, or {CONTAINERD_FIX}.",
                 code="bad-builder",
@@ -107,7 +109,7 @@ def _cache(spec: str) -> dict[str, str]:
     fields = [field.partition("=") for line in csv.reader(spec.splitlines()) for field in line]
     settings = {key.lower(): value for key, _, value in fields}
     if "type" not in settings or not all(equals for _, equals, _ in fields):
-        raise UserError(
+        raise ToolError(
             "--cache-to is neither an image's name nor a list of KEY=VALUE with a type.",
             "Write it as REGISTRY/NAME:TAG, or as in type=local,dest=DIR.",
             code="bad-option",

@@ -9,8 +9,8 @@ from pathlib import Path
 from vllm_images import ui
 from vllm_images.build.request import Request
 from vllm_images.engine import Engine, in_virtual_machine, uses_containerd_store
-from vllm_images.errors import UserError
 from vllm_images.private_engine import LABEL
+from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import DEVICES
 
 GB = 10**9
@@ -79,7 +79,7 @@ def check_disk(engine: Engine, request: Request | None = None) -> None:
             setting = "VLLM_IMAGES_STATE"
         else:
             setting = "`data-root` in Docker's daemon.json"
-        raise UserError(
+        raise ToolError(
             f"Only {free / GB:.1f} GB are free in {folder}. {advice}",
             f"Free some space (`docker system df` shows what Docker holds), or choose a larger disk with {setting}.",
             code="disk-full",

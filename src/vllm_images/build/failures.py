@@ -3,8 +3,8 @@
 import re
 
 from vllm_images.build.progress import Log
-from vllm_images.errors import UserError
 from vllm_tools.advice import NETWORK
+from vllm_tools.errors import ToolError
 
 # Code: a pattern in the failed step's output, the cause and the fix. The first match wins.
 _KNOWN = NETWORK | {
@@ -19,8 +19,6 @@ _KNOWN = NETWORK | {
         "Build on a machine of that kind, or install qemu-user-static.",
     ),
 }
-# Only other programs use these two released names.
-KNOWN, MIRRORS = list(_KNOWN.values()), NETWORK["unreachable"][2]
 # An error with one of these codes only points at another program's message.
 _SECOND_HAND = ("step-failed", "compile-failed")
 _REPORT = re.compile(
@@ -28,7 +26,7 @@ _REPORT = re.compile(
 )
 
 
-def explain_failure(log: Log) -> UserError:
+def explain_failure(log: Log) -> ToolError:
     lines = list(log.failed.lines) if log.failed else []
     errors = [line for line in log.closing if line.startswith("ERROR")]
     text = "\n".join(lines)
@@ -36,24 +34,24 @@ def explain_failure(log: Log) -> UserError:
 
     if log.failed and log.failed.title == "gate":
         cause = f"The gate stopped the build.\n{text}{where}"
-        return UserError(cause, "Each fault above names its own fix.", code="gate-failed")
+        return ToolError(cause, "Each fault above names its own fix.", code="gate-failed")
     own = _REPORT.search(text)
     own_code = (own and own[2]) or "build-failed"
     if own and own_code not in _SECOND_HAND:
-        return UserError(own[1] + where, own[3], code=own_code)
+        return ToolError(own[1] + where, own[3], code=own_code)
     for code, (pattern, cause, fix) in _KNOWN.items():
         for number, line in enumerate(everything := lines + errors):
             if re.search(pattern, line, re.IGNORECASE):
                 evidence = "\n".join(
                     everything[max(0, number - 3) : min(number + 6, len(lines) or number + 1)] or [line]
                 )
-                return UserError(f"{cause}:\n{evidence}{where}", fix, code=code)
+                return ToolError(f"{cause}:\n{evidence}{where}", fix, code=code)
     shown = (
         [line for line in lines if re.search(r"\berror\b|^E: ", line, re.IGNORECASE)][:15]
         or lines[-15:]
         or errors
     )
-    return UserError(
+    return ToolError(
         "The build failed:\n" + "\n".join(shown) + where,
         "Fix the error above, and build again.",
         code=own_code,

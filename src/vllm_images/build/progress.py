@@ -14,7 +14,7 @@ from rich.status import Status
 from rich.text import Text
 
 from vllm_images import paths, ui
-from vllm_images.network import redact
+from vllm_images.credentials import redact
 
 LOGS_KEPT = 20
 HEARTBEAT = 20

@@ -15,12 +15,13 @@ from vllm_images import model as models
 from vllm_images import offline, paths
 from vllm_images.build.request import DEVICES, Request, bad_option, dockerfile_default
 from vllm_images.build.sources import choose_sources
+from vllm_images.credentials import redact
 from vllm_images.engine import ARCH_NAMES, is_remote
-from vllm_images.errors import UserError
 from vllm_images.image_file.check import stale
-from vllm_images.network import Network, redact, require_http, split_credentials
+from vllm_images.network import Network, require_http, split_credentials
 from vllm_tools.build.index import sha256
 from vllm_tools.changes import LABEL as OVERRIDES_LABEL
+from vllm_tools.errors import ToolError
 from vllm_tools.kernels import EXTENSIONS, native_isa
 from vllm_tools.plan.choices import Choices, choose
 from vllm_tools.plan.pins import read_release
@@ -102,7 +103,7 @@ def _locks(request: Request, release: str) -> Path:
         return request.offline / "locks"
     if folder := paths.locks_holding(release):
         return folder
-    raise UserError(
+    raise ToolError(
         f"vLLM {release} has no lock. Locked releases: {', '.join(paths.locked_releases())}.",
         f"Choose one of those, or run `vllm-images lock {release}`.",
         code="no-lock",

@@ -5,28 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from vllm_images import paths
-from vllm_images.errors import UserError
 from vllm_images.image_file.model import ImageFile, check_labels
 from vllm_images.model import Model
+from vllm_tools.errors import ToolError
 from vllm_tools.spec import devices
-from vllm_tools.spec.devices import IMAGE_TARGETS, WHEEL_TARGET, device_named, one_of
+from vllm_tools.spec.devices import WHEEL_TARGET, device_named, one_of
 from vllm_tools.spec.options import OPTIONS, Option, settle
-
-__all__ = [
-    "DEVICES",
-    "IMAGE_TARGETS",
-    "WHEEL_TARGET",
-    "Request",
-    "dockerfile",
-    "dockerfile_default",
-    "one_of",
-]
 
 DEVICES = tuple(devices.DEVICES)
 
 
-def bad_option(cause: str, fix: str) -> UserError:
-    return UserError(cause, fix, code="bad-option")
+def bad_option(cause: str, fix: str) -> ToolError:
+    return ToolError(cause, fix, code="bad-option")
 
 
 @dataclass

@@ -14,11 +14,11 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from vllm_images.credentials import redact
 from vllm_images.engine import Engine, image_size, require_image
-from vllm_images.errors import UserError
-from vllm_images.network import redact
 from vllm_images.report.collect import headers
 from vllm_images.report.inventory import list_python_packages, read_history
+from vllm_tools.errors import ToolError
 
 _SETTINGS = (
     "User",
@@ -118,7 +118,7 @@ def take_snapshot(engine: Engine, image: str) -> Snapshot:
         gaps.append(f"{image} has no dpkg database, so its system packages are not listed.")
     try:
         python = _python(list_python_packages(engine, image, details))
-    except UserError as error:
+    except ToolError as error:
         if error.code != "no-python":
             raise
         python = {}

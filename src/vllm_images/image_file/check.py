@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_images import ui
-from vllm_images.errors import UserError
 from vllm_images.image_file import model_table
 from vllm_images.image_file.model import ImageFile
 from vllm_images.image_file.wanted import Wanted, read_wanted
+from vllm_tools.errors import ToolError
 from vllm_tools.plan.additions import RECORD, read_additions, read_record
 from vllm_tools.plan.pins import read_release
 from vllm_tools.spec.devices import VARIANTS, Variant, device_named
@@ -18,9 +18,9 @@ def lock_command(file: ImageFile, device: str | None = None) -> str:
     return " ".join([*words, *([f"--device {device}"] if device not in (None, file.device) else [])])
 
 
-def stale(file: ImageFile, cause: str, device: str | None = None, first: str = "") -> UserError:
+def stale(file: ImageFile, cause: str, device: str | None = None, first: str = "") -> ToolError:
     fix = f"{first + ', run' if first else 'Run'} `{lock_command(file, device)}`, and commit {file.lock}."
-    return UserError(f"{file.lock} {cause}.", fix, code="stale-lock")
+    return ToolError(f"{file.lock} {cause}.", fix, code="stale-lock")
 
 
 def variants(file: ImageFile, device: str) -> list[Variant]:

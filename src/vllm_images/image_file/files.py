@@ -13,10 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from vllm_images import downloads, paths
-from vllm_images.errors import UserError
 from vllm_images.image_file.model import ImageFile
 from vllm_images.network import Network
 from vllm_tools.build.index import file_name, sha256
+from vllm_tools.errors import ToolError
 from vllm_tools.plan.additions import Local
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
@@ -32,7 +32,7 @@ def download(url: str, network: Network, digest: str = "") -> Path:
     with tempfile.TemporaryDirectory(dir=root) as scratch, network.client() as client:
         downloads.save(client, url, draft := Path(scratch, file_name(url)))
         if (found := sha256(draft)) != (digest or found):
-            raise UserError(
+            raise ToolError(
                 f"{url} is no longer the file that was locked.",
                 "If you trust the new file, run `vllm-images lock --upgrade-package NAME` for its package.",
                 code="hash-mismatch",

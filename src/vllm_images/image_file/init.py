@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from vllm_images import ui
-from vllm_images.errors import UserError
 from vllm_images.image_file.model import NAME
+from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import RELEASE
 
 
@@ -15,5 +15,5 @@ def init(folder: Path) -> None:
         with (folder / NAME).open("x", encoding="utf-8") as file:
             file.write(template.replace("RELEASE", RELEASE))
     except FileExistsError:
-        raise UserError(f"{folder / NAME} exists already.", "Edit it, or name another folder.") from None
+        raise ToolError(f"{folder / NAME} exists already.", "Edit it, or name another folder.") from None
     ui.say(f"Wrote {folder / NAME}. Edit it, and run `vllm-images lock` beside it.")

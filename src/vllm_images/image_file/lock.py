@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from vllm_images import paths, ui
-from vllm_images.errors import UserError
 from vllm_images.image_file import check, files, metadata, model_table, packages
 from vllm_images.image_file.model import ImageFile
 from vllm_images.image_file.solve import Problem
@@ -27,6 +26,7 @@ from vllm_images.lock.tree import Tree
 from vllm_images.network import host_network
 from vllm_tools import protected
 from vllm_tools.changes import FROM_IMAGE_FILE
+from vllm_tools.errors import ToolError
 from vllm_tools.plan.additions import FORMAT, RECORD, Local, read_record
 from vllm_tools.plan.extras import checked_extras
 from vllm_tools.plan.pins import read_release
@@ -84,7 +84,7 @@ class _Locker:
         release = self.file.release(variant, self.wanted.own_triton)
         root = paths.locks_holding(release)
         if not root or not (root / release / variant.name).is_dir():
-            raise UserError(
+            raise ToolError(
                 f"vLLM {release} has no lock for {variant.name}. "
                 f"Locked releases: {', '.join(paths.locked_releases())}.",
                 f"Run `vllm-images lock {release} --device {variant.device}` first, or set `release` to one of those.",
@@ -248,7 +248,7 @@ def _device(locker: _Locker, device: str) -> dict[str, str]:
         try:
             with ui.step(f"Resolving {variant.name} for {locker.arch}"):
                 texts |= locker.variant(variant)
-        except UserError as error:
+        except ToolError as error:
             lasting = error.code in ("no-lock", "no-solution", "bad-image-file")
             if not lasting or check.folder_of(locker.wanted, variant).exists():
                 raise

@@ -11,9 +11,9 @@ import httpx
 from packaging.requirements import Requirement
 
 from vllm_images import downloads
-from vllm_images.errors import UserError
 from vllm_images.network import Network, explain
 from vllm_tools.build.index import hashed_links
+from vllm_tools.errors import ToolError
 from vllm_tools.plan.wheelhouse import usable_files
 
 _DEFAULT_BUILD_TOOLS = ["setuptools>=40.8.0"]
@@ -94,5 +94,5 @@ def build_requirements(source: Path) -> list[str]:
     try:
         project = tomllib.loads(_pyproject(source).decode("utf-8-sig"))
     except ValueError as error:
-        raise UserError(f"{source.name} has a broken pyproject.toml: {error}.", "Correct the file.") from None
+        raise ToolError(f"{source.name} has a broken pyproject.toml: {error}.", "Correct the file.") from None
     return list(project.get("build-system", {}).get("requires", _DEFAULT_BUILD_TOOLS))

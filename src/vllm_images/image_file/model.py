@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_images import ui
-from vllm_images.errors import UserError
-from vllm_images.network import redact
+from vllm_images.credentials import redact
+from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import RELEASE, Variant, device_named, one_of
 from vllm_tools.spec.options import OPTIONS
 from vllm_tools.spec.platform import MACHINES
@@ -84,14 +84,14 @@ class ImageFile:
         """As in a stock build, triton-cpu lets every variant default to the newest release."""
         return str(self.keys.get("release") or (RELEASE if own_triton else variant.release))
 
-    def fault(self, cause: str, fix: str) -> UserError:
-        return UserError(f"{self.path}: {cause}.", fix, code="bad-image-file")
+    def fault(self, cause: str, fix: str) -> ToolError:
+        return ToolError(f"{self.path}: {cause}.", fix, code="bad-image-file")
 
 
 def check_labels(labels: dict[str, str]) -> None:
     for name in labels:
         if not name or "=" in name or name.startswith("vllm-images.") or name in {o.label for o in OPTIONS}:
-            raise UserError(
+            raise ToolError(
                 f"{name!r} cannot be the name of your label.",
                 "Choose a name without `=`. The build itself sets vllm-images.* and the image's version.",
                 code="bad-option",

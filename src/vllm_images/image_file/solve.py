@@ -13,7 +13,6 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from vllm_images.errors import UserError
 from vllm_images.image_file import metadata
 from vllm_images.image_file.packages import Package
 from vllm_images.image_file.wanted import Wanted, unprotected
@@ -22,6 +21,7 @@ from vllm_images.lock.model import VLLM_EXTRAS, Pins, public, versions
 from vllm_images.lock.resolver import NoSolution, Resolver, exact
 from vllm_images.lock.tree import Tree
 from vllm_tools import protected
+from vllm_tools.errors import ToolError
 from vllm_tools.facts import Facts
 from vllm_tools.spec import extras
 from vllm_tools.spec.devices import Variant
@@ -132,7 +132,7 @@ class Problem:
             else:
                 continue
             cause = f"{entry.where} asks for {entry.requirement}, and {name} is protected"
-            raise UserError(f"{cause}: {protected.reason(name, self.facts)}.", fix, code="protected-package")
+            raise ToolError(f"{cause}: {protected.reason(name, self.facts)}.", fix, code="protected-package")
 
     def _attempt(self, *more: str) -> Pins:
         guarded = {name: pin for name, pin in self.stock.items() if self.is_guarded(name)}
@@ -161,7 +161,7 @@ class Problem:
             ],
         )
 
-    def _conflict(self, error: NoSolution) -> UserError:
+    def _conflict(self, error: NoSolution) -> ToolError:
         asked = {
             entry.name: str(entry.requirement.specifier) for entry in self.wanted.entries
         } | self.upgrades
@@ -170,7 +170,7 @@ class Problem:
         entries = [e for e in self.entries if e.name not in overridden or e in self.wanted.overrides]
         upgrade.explain_conflict(ordinary, entries, self.resolver)
         said = re.sub(r"\S*" + re.escape(str(self.scratch)) + r"\S*/", "", error.said)
-        return UserError(
+        return ToolError(
             f"The packages of {self.wanted.file.path} cannot all be installed. uv says:\n{said}",
             "Ask for versions that they allow, or name the version that you want under `overrides`. "
             "A protected package, such as torch, also needs an entry under `unprotect`.",

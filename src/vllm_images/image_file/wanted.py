@@ -9,9 +9,9 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from vllm_images.errors import UserError
 from vllm_images.image_file.model import ImageFile
 from vllm_tools.build.index import file_name, sha256
+from vllm_tools.errors import ToolError
 from vllm_tools.plan.wheelhouse import fit, read_wheelhouse
 from vllm_tools.spec.extras import lock_groups
 from vllm_tools.spec.platform import PYTHON_VERSION
@@ -121,9 +121,9 @@ def _from_files(file: ImageFile) -> list[Entry]:
             )
         try:
             entries += read_file(path)
-        except UserError as error:
+        except ToolError as error:
             fix = "Correct the file. A path or an -e line goes in the image file's `packages`."
-            raise UserError(error.cause, fix, code=error.code) from None
+            raise ToolError(error.cause, fix, code=error.code) from None
     return entries
 
 

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from vllm_images import paths, ui
-from vllm_images.errors import UserError
 from vllm_images.network import host_network
+from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import device_named
+from vllm_tools.spec.platform import ARCHES
 
 from . import inputs, lockfile, store
 from . import upgrade as upgrading
 from .cpu_torch import cpu_torch
 from .index import File, Index
-from .model import ARCHES, ROWS, Pins, Row
+from .model import ROWS, Pins, Row
 from .on_top import add_extras
 from .solve import Previous, Solution, Solver
 from .tree import Tree
@@ -36,7 +37,7 @@ def lock_release(
         overlay = Tree.from_folder(source) if source else Tree({})
         _lock(release, upgrading.parse(upgrade), overlay, rows, upgrade_all)
     except OSError as error:
-        raise UserError(
+        raise ToolError(
             f"Locking vLLM {release} failed: {error}.",
             "Check free space and permissions there. VLLM_IMAGES_LOCKS names another folder for locks.",
         ) from error
@@ -47,7 +48,7 @@ def _cpu_torch(tree: Tree, release: str, index: Index, previous: Previous, rows:
     earlier = previous.get(("cpu-upstream", "x86_64"), {})
     try:
         return cpu_torch(tree, release, index, earlier) if any(row.cpu_torch for row in rows) else {}
-    except UserError as error:
+    except ToolError as error:
         if earlier or error.code != "no-cpu-torch":
             raise
         ui.warn(f"cpu-upstream is not locked. {error.cause} {error.fix}")

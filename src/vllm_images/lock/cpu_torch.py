@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from vllm_images.errors import UserError
+from vllm_tools.errors import ToolError
+from vllm_tools.spec.devices import TORCH_FAMILY
 
 from .index import Index
-from .model import TORCH_FAMILY, Pins
+from .model import Pins
 from .tree import Tree
 
 _LATER_RELEASES_TRIED = 3
@@ -15,7 +16,7 @@ def cpu_torch(tree: Tree, release: str, index: Index, previous: Pins) -> Pins:
     """Hashes that the tree lacks come from our earlier lock, or a later release with the same version."""
     family = tree.cpu_torch()
     if absent := [name for name in TORCH_FAMILY if name not in family]:
-        raise UserError(
+        raise ToolError(
             f"vLLM's requirements/test/cpu.txt pins no +cpu build of {', '.join(absent)}.",
             "Lock a release that does (0.33.0 or later), or add those pins with their hashes.",
             code="no-cpu-torch",
@@ -31,7 +32,7 @@ def cpu_torch(tree: Tree, release: str, index: Index, previous: Pins) -> Pins:
         if not unhashed:
             return family
         if not later:
-            raise UserError(
+            raise ToolError(
                 f"Neither this vLLM nor the releases just after it give hashes for {', '.join(unhashed)}.",
                 "Add them to requirements/test/cpu.txt in a checkout, and lock that with --source.",
                 code="no-cpu-torch",

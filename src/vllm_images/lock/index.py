@@ -11,9 +11,9 @@ from packaging.utils import parse_sdist_filename
 from packaging.version import Version
 
 from vllm_images import downloads, paths
-from vllm_images.errors import UserError
 from vllm_images.network import Network
 from vllm_tools.build.index import anchors, file_name, sha256
+from vllm_tools.errors import ToolError
 
 _JSON = "application/vnd.pypi.simple.v1+json"
 
@@ -63,9 +63,9 @@ class Index:
         if release in known:
             return self._hashed(self._sdists[Version(release)])
         if not known:
-            raise UserError(f"{self._url} lists no vLLM sdist.", "Point PYPI_INDEX at a mirror of PyPI.")
+            raise ToolError(f"{self._url} lists no vLLM sdist.", "Point PYPI_INDEX at a mirror of PyPI.")
         near = sorted({*difflib.get_close_matches(release, known), known[-1]}, key=Version)
-        raise UserError(
+        raise ToolError(
             f"The package index has no vLLM release {release!r}.",
             f"Name one that exists, such as {', '.join(near)}.",
         )
@@ -93,7 +93,7 @@ class Index:
 
     def _hashed(self, file: File) -> File:
         if file.sha256 is None:
-            raise UserError(
+            raise ToolError(
                 f"{self._url} gives no sha256 for {file.filename}.",
                 "Point PYPI_INDEX at an index that publishes hashes.",
             )

@@ -10,12 +10,13 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from vllm_images import paths
-from vllm_images.errors import UserError
 from vllm_tools.build.index import file_name
-from vllm_tools.spec.devices import DEVICES
+from vllm_tools.errors import ToolError
+from vllm_tools.spec.devices import DEVICES, TORCH_FAMILY
+from vllm_tools.spec.platform import ARCHES
+from vllm_tools.spec.requirements import Entry, read
 
-from . import reqfile
-from .model import ARCHES, GROUPS, ON_TOP, TORCH_FAMILY, VLLM_EXTRAS, public
+from .model import GROUPS, ON_TOP, VLLM_EXTRAS, public
 from .tree import Tree
 
 CONNECTORS = "kv_connectors.txt"
@@ -42,7 +43,7 @@ def _toml(name: str) -> dict[str, Any]:
     try:
         return tomllib.loads((folder() / name).read_text("utf-8-sig"))
     except ValueError as error:
-        raise UserError(f"{folder() / name} is not valid TOML: {error}.", "Correct the file.") from None
+        raise ToolError(f"{folder() / name} is not valid TOML: {error}.", "Correct the file.") from None
 
 
 def left_out(release: str) -> list[LeftOut]:
@@ -50,16 +51,16 @@ def left_out(release: str) -> list[LeftOut]:
         rules = [LeftOut(canonicalize_name(name), **keys) for name, keys in _toml("left-out.toml").items()]
         return [rule for rule in rules if SpecifierSet(rule.releases).contains(release, prereleases=True)]
     except (TypeError, ValueError) as error:
-        raise UserError(
+        raise ToolError(
             f"{folder() / 'left-out.toml'} has a bad rule: {error}.",
             "Give each rule a reason, and only the keys that the top of the file describes.",
         ) from None
 
 
-def from_pypi(entry: reqfile.Entry) -> str:
+def from_pypi(entry: Entry) -> str:
     """The requirement as PyPI can meet it: the +cpu wheels are put back after the resolution."""
     if entry.requirement.url:
-        raise UserError(
+        raise ToolError(
             f"vLLM's requirements name {entry.name} by URL, and a lock holds only what the index serves.",
             f"Require {entry.name} by version, or remove the line and supply its wheel with --wheelhouse.",
         )
@@ -68,21 +69,21 @@ def from_pypi(entry: reqfile.Entry) -> str:
     return str(entry.requirement)
 
 
-def own_entries(device: str, group: str) -> list[reqfile.Entry]:
+def own_entries(device: str, group: str) -> list[Entry]:
     """What this project adds to vLLM's requirements for one lock file."""
     ours = {f"requirements/inputs/{file.name}": file.read_bytes() for file in folder().glob("*.in")}
     names = (f"requirements/inputs/{group}{suffix}.in" for suffix in (f"-{device}", ""))
-    return [entry for name in names if name in ours for entry in reqfile.read(ours, name)]
+    return [entry for name in names if name in ours for entry in read(ours, name)]
 
 
-def vllm_entries(tree: Tree, device: str, group: str) -> list[reqfile.Entry]:
+def vllm_entries(tree: Tree, device: str, group: str) -> list[Entry]:
     if group == "runtime":
         found = [entry for entry in tree.entries(f"{device}.txt") if not _is_triton_cpu(entry)]
     elif group == "test":
         found = tree.entries("test/cuda.in")
     elif (extra := group.removeprefix("extra-")) in VLLM_EXTRAS:
         where = f"setup.py, extra {extra},"
-        found = [reqfile.Entry(Requirement(text), frozenset(), where) for text in tree.extra(extra)]
+        found = [Entry(Requirement(text), frozenset(), where) for text in tree.extra(extra)]
     else:
         found = []
     return [replace(entry, where=f"vLLM's {entry.where}") for entry in found]
@@ -92,7 +93,7 @@ class Unavailable(Exception):
     """Says why a release cannot have an extra."""
 
 
-def connector_entries(tree: Tree, group: str) -> list[reqfile.Entry]:
+def connector_entries(tree: Tree, group: str) -> list[Entry]:
     """vLLM's ranges for the KV connectors of one lock file, on the packages that are installed for them."""
     wanted = ON_TOP[group].connectors if group in ON_TOP else {}
     if not wanted:
@@ -101,15 +102,15 @@ def connector_entries(tree: Tree, group: str) -> list[reqfile.Entry]:
     if not (found := [entry for entry in listed if entry.name in wanted]):
         raise Unavailable(f"vLLM's requirements/{CONNECTORS} does not name {' or '.join(wanted)}.")
 
-    def renamed(entry: reqfile.Entry) -> reqfile.Entry:
+    def renamed(entry: Entry) -> Entry:
         requirement = Requirement(str(entry.requirement))
         requirement.name = wanted[entry.name]
-        return reqfile.Entry(requirement, entry.hashes, f"vLLM's {entry.where}")
+        return Entry(requirement, entry.hashes, f"vLLM's {entry.where}")
 
     return list(map(renamed, found))
 
 
-def entries(tree: Tree, device: str, arch: str) -> dict[str, list[reqfile.Entry]]:
+def entries(tree: Tree, device: str, arch: str) -> dict[str, list[Entry]]:
     """The direct requirements of each lock file."""
     found = {group: own_entries(device, group) + vllm_entries(tree, device, group) for group in GROUPS}
     return {group: [entry for entry in found[group] if entry.applies_to(arch)] for group in GROUPS}
@@ -119,7 +120,7 @@ def requirements(tree: Tree, device: str, arch: str) -> dict[str, list[str]]:
     return {group: list(map(from_pypi, found)) for group, found in entries(tree, device, arch).items()}
 
 
-def _is_triton_cpu(entry: reqfile.Entry) -> bool:
+def _is_triton_cpu(entry: Entry) -> bool:
     return entry.name == "triton" and entry.requirement.url is not None
 
 

@@ -4,10 +4,8 @@ from collections.abc import Collection
 from typing import Any
 
 from vllm_tools.spec import requirements
-from vllm_tools.spec.devices import TORCH_FAMILY as TORCH_FAMILY
 from vllm_tools.spec.devices import VARIANTS, Variant
 from vllm_tools.spec.extras import EXTRAS
-from vllm_tools.spec.platform import ARCHES as ARCHES
 from vllm_tools.spec.platform import PYTHON_VERSION
 
 # These are the released names of what vllm_tools.spec declares.

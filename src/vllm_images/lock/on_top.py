@@ -3,11 +3,13 @@
 from dataclasses import dataclass, replace
 
 from vllm_images import ui
+from vllm_tools.spec.devices import TORCH_FAMILY
+from vllm_tools.spec.platform import ARCHES
+from vllm_tools.spec.requirements import Entry
 
 from . import inputs
 from . import upgrade as upgrading
-from .model import ARCHES, ON_TOP, TORCH_FAMILY, Pins, Row, versions
-from .reqfile import Entry
+from .model import ON_TOP, Pins, Row, versions
 from .resolver import NoSolution, Resolver, exact
 from .solve import Solution, Solver, with_earlier_hashes
 

@@ -1,10 +1,8 @@
 """The pins among a requirements file's entries."""
 
-from vllm_tools.spec.requirements import Entry, read
+from vllm_tools.spec.requirements import Entry
 
 from .model import Pin, Pins
-
-__all__ = ["Entry", "pins", "read"]
 
 
 def pins(entries: list[Entry], arch: str) -> Pins:

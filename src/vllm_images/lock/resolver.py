@@ -14,8 +14,8 @@ from typing import Any
 
 from uv import find_uv_bin
 
-from vllm_images.errors import UserError
 from vllm_images.network import Network
+from vllm_tools.errors import ToolError
 from vllm_tools.spec.platform import PYTHON_FULL_VERSION
 
 from .model import MANYLINUX, Pin, Pins, versions
@@ -43,7 +43,7 @@ def _label(via: str) -> str:
     return "vllm" if group == "runtime" else f"vllm[{group}]"
 
 
-class NoSolution(UserError):
+class NoSolution(ToolError):
     def __init__(self, arch: str, said: str) -> None:
         super().__init__(
             f"The requirements cannot all be met on {arch}. uv says:\n{said}",
@@ -134,10 +134,10 @@ class Resolver:
                     return Path(scratch, output).read_text("utf-8")
             raise self._failure(done.stderr.strip())
 
-    def _failure(self, said: str) -> UserError:
+    def _failure(self, said: str) -> ToolError:
         if "No solution found" in said:
             return NoSolution(self.arch, said)
-        return UserError(
+        return ToolError(
             f"uv could not resolve the requirements for {self.arch}. It says:\n{said}",
             "Check that the package index answers and serves what is named above, then try again.",
         )

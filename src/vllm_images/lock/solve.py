@@ -6,13 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from vllm_images import ui
-from vllm_images.errors import UserError
 from vllm_images.network import Network
+from vllm_tools.errors import ToolError
+from vllm_tools.spec.devices import TORCH_FAMILY
+from vllm_tools.spec.platform import ARCHES
 
 from . import give_way, inputs
 from . import upgrade as upgrading
-from .give_way import Groups as Groups
-from .model import ARCHES, GROUPS, ROWS, TORCH_FAMILY, Pins, Row, public, versions
+from .give_way import Groups
+from .model import GROUPS, ROWS, Pins, Row, public, versions
 from .resolver import NoSolution, Resolver, exact
 from .tree import Tree
 
@@ -196,7 +198,7 @@ def with_earlier_hashes(pins: Pins, kept: Pins) -> Pins:
     same = {n: old for n, old in kept.items() if n in pins and pins[n].version == old.version and old.hashes}
     for name, old in same.items():
         if set(old.hashes).isdisjoint(pins[name].hashes):
-            raise UserError(
+            raise ToolError(
                 f"No file now offered for {name} {old.version} has a hash that the lock holds.",
                 f"If you trust the new files, add --upgrade-package {name}=={public(old.version)}.",
             )

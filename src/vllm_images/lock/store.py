@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vllm_images import paths, ui
-from vllm_images.errors import UserError
+from vllm_tools.errors import ToolError
 from vllm_tools.plan.pins import read_release
+from vllm_tools.spec.requirements import read
 
 from . import reqfile
 from .model import ALL_GROUPS, ROWS, Pins
@@ -57,14 +58,14 @@ def previous(release: str) -> dict[tuple[str, str], Pins]:
     for row in (row for row in ROWS if (root / release / row.name).is_dir()):
         wanted = [root / release / row.name / f"{group}.txt" for group in ALL_GROUPS]
         files = {str(file): file.read_bytes() for file in wanted if file.is_file()}
-        entries = [entry for name in files for entry in reqfile.read(files, name)]
+        entries = [entry for name in files for entry in read(files, name)]
         found |= {(row.name, arch): reqfile.pins(entries, arch) for arch in row.arches}
     return found
 
 
 def set_aside(release: str) -> frozenset[str]:
     """The packages for which an earlier upgrade has made vLLM's test requirements give way."""
-    with suppress(UserError):  # A damaged record is written anew.
+    with suppress(ToolError):  # A damaged record is written anew.
         if root := paths.locks_holding(release):
             return frozenset(read_release(root, release).get("set_aside", ()))
     return frozenset()

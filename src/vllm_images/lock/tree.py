@@ -5,10 +5,12 @@ import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_images.errors import UserError
+from vllm_tools.errors import ToolError
+from vllm_tools.spec.devices import TORCH_FAMILY
+from vllm_tools.spec.requirements import Entry, read
 
 from . import reqfile
-from .model import TORCH_FAMILY, Pins
+from .model import Pins
 
 _SETUP = "setup.py"
 _CPU_PLATFORM = "vllm/platforms/cpu.py"
@@ -32,15 +34,15 @@ class Tree:
     @classmethod
     def from_folder(cls, source: Path) -> "Tree":
         if not (source / "requirements/common.txt").is_file():
-            raise UserError(
+            raise ToolError(
                 f"{source} is not a vLLM source tree: it has no requirements/common.txt.",
                 "Name the top folder of a vLLM checkout or of an unpacked sdist.",
             )
         found = [*(source / "requirements").rglob("*"), source / _SETUP, source / _CPU_PLATFORM]
         return cls({f.relative_to(source).as_posix(): f.read_bytes() for f in found if f.is_file()})
 
-    def entries(self, name: str) -> list[reqfile.Entry]:
-        return reqfile.read(self.files, f"requirements/{name}")
+    def entries(self, name: str) -> list[Entry]:
+        return read(self.files, f"requirements/{name}")
 
     def tested_pins(self, device: str) -> Pins:
         """The versions that vLLM's own CI uses, where the tree has a lock of them."""
@@ -63,7 +65,7 @@ class Tree:
                             return list(ast.literal_eval(value))
                         except ValueError:
                             break
-        raise UserError(
+        raise ToolError(
             f"vLLM's {_SETUP} does not list the extra {name!r} as plain strings.",
             "Write that entry of extras_require as a list of strings.",
         )
@@ -88,4 +90,4 @@ class Tree:
         try:
             return ast.parse(self.files.get(name, b""), name)
         except (SyntaxError, ValueError) as error:
-            raise UserError(f"vLLM's {name} cannot be parsed: {error}.", "Correct the file.") from None
+            raise ToolError(f"vLLM's {name} cannot be parsed: {error}.", "Correct the file.") from None

@@ -8,11 +8,11 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from vllm_images import ui
-from vllm_images.errors import UserError
 from vllm_tools import protected
+from vllm_tools.errors import ToolError
 from vllm_tools.facts import Facts
+from vllm_tools.spec.requirements import Entry
 
-from .reqfile import Entry
 from .resolver import NoSolution, Resolver
 
 
@@ -25,7 +25,7 @@ def parse(arguments: Sequence[str]) -> dict[str, str]:
         except InvalidRequirement:
             requirement = None
         if requirement is None or requirement.url or requirement.marker or requirement.extras:
-            raise UserError(
+            raise ToolError(
                 f"--upgrade-package cannot read {argument!r}.",
                 "Write NAME or NAME==VERSION, such as rich==14.0.0.",
             )
@@ -38,7 +38,7 @@ def require_locked(wanted: Collection[str], locked: Collection[str]) -> None:
         if name not in locked:
             near = difflib.get_close_matches(name, sorted(locked))
             hint = f"Did you mean {' or '.join(near)}? " if near else ""
-            raise UserError(
+            raise ToolError(
                 f"{name} is not in the locks, so there is no pin to move.",
                 f"{hint}To add a package to an image, name it under `packages` in an image file (`vllm-images init`).",
             )
@@ -61,11 +61,11 @@ def holders(name: str, version: str, entries: Iterable[Entry]) -> list[str]:
     )
 
 
-def held(name: str, version: str, reasons: Sequence[str], locked: str = "") -> UserError:
+def held(name: str, version: str, reasons: Sequence[str], locked: str = "") -> ToolError:
     keys = f'overrides = ["{name}=={version}"]'
     if protected.is_protected(name, Facts.of_lock("cuda", {})):
         keys += f' and unprotect = ["{name}"]'
-    return UserError(
+    return ToolError(
         f"{name} {f'stays at {locked}, and ' if locked else ''}cannot move to {version}:\n"
         + "\n".join(f"  {reason}" for reason in reasons),
         f"To install it all the same, write {keys} in an image file (`vllm-images init`), and lock that.",

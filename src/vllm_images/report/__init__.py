@@ -5,9 +5,9 @@ from pathlib import Path
 
 from vllm_images import ui
 from vllm_images.engine import Engine
-from vllm_images.errors import UserError
 from vllm_images.report import page, sbom, terminal
 from vllm_images.report.inventory import take_inventory
+from vllm_tools.errors import ToolError
 
 
 def report(engine: Engine, image: str, output_dir: Path) -> None:
@@ -21,7 +21,7 @@ def report(engine: Engine, image: str, output_dir: Path) -> None:
             output_dir.mkdir(parents=True, exist_ok=True)
             path.write_text(render(inventory), encoding="utf-8")
         except OSError as error:
-            raise UserError(
+            raise ToolError(
                 f"Cannot write {path}: {error.strerror}.", "Give --output a folder that you can write to."
             ) from error
     terminal.show(inventory)

@@ -11,9 +11,9 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from vllm_images.credentials import redact
 from vllm_images.engine import Engine
-from vllm_images.errors import UserError
-from vllm_images.network import redact
+from vllm_tools.errors import ToolError
 from vllm_tools.spec import requirements
 
 KINDS = {"python": "Python packages", "debian": "Debian packages", "loose": "Files in no package"}
@@ -88,7 +88,7 @@ class Inventory:
 def take_inventory(engine: Engine, image: str) -> Inventory:
     details = engine.inspect_image(image)
     if details is None:
-        raise UserError(
+        raise ToolError(
             f"The engine has no image named {image}.", "Build or pull it first; `docker images` lists them."
         )
     # By ID from here on, in case a build moves the tag meanwhile.
@@ -154,14 +154,14 @@ def _run_collector(engine: Engine, image: str, details: dict[str, Any], *argumen
             found: dict[str, Any] = json.loads(done.stdout)
             return found
         if "exec format error" in done.stderr:
-            raise UserError(
+            raise ToolError(
                 f"{image} is built for {details['Architecture']}, which this engine cannot run.",
                 "Run the report on such a machine, or install QEMU's binfmt handlers.",
             )
         if done.returncode != 127 or "shared libraries" in done.stderr:  # else there is no such program
             said = done.stderr.strip().partition("\n")[0] if done.returncode in (125, 126) else last_error
             reason = reason or f"`{python}` exited with {done.returncode}: {printable(said) or 'no report'}"
-    raise UserError(
+    raise ToolError(
         f"Cannot list the packages of {image}: {reason or 'it has no `python` or `python3`'}.",
         "Use an image that has Python 3.8 or newer on its PATH. `docker history` shows any image's layers.",
         code="" if reason else "no-python",
@@ -178,7 +178,7 @@ def _command(row: dict[str, str]) -> str:
 def _only_hashes(lock: str) -> dict[str, str]:
     """The pins that have exactly one hash. With several, the lock does not say which file was installed."""
     hashes: dict[str, set[str]] = defaultdict(set)
-    with suppress(UserError):  # The gate reports a damaged lock. The report goes without its hashes.
+    with suppress(ToolError):  # The gate reports a damaged lock. The report goes without its hashes.
         for entry in requirements.read({"lock": lock.encode()}, "lock"):
             hashes[f"{entry.name}=={entry.pinned}"].update(
                 digest for digest in entry.hashes if len(digest) == 64

@@ -15,6 +15,7 @@ from vllm_tools.add.request import STDIN, Request, spool
 from vllm_tools.build import network
 from vllm_tools.errors import ToolError
 from vllm_tools.facts import IMAGE_JSON, LOCK_FOLDER, Pin, read_facts, read_pins
+from vllm_tools.spec import secrets
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -97,6 +98,8 @@ def main() -> None:
         # A constraint goes to uv by its URL, and stdin has one only under this name.
         constraints = [Path("/dev/stdin") if path == STDIN else path for path in arguments.constraints]
         spool([*arguments.files, *constraints])
+        if secrets.is_secret("PYPI_INDEX", os.environ.get("PYPI_INDEX", "")):
+            raise secrets.refusal("PYPI_INDEX", "pass them as a netrc file: --secret id=netrc,src=FILE")
         network.configure()
         request = Request(
             arguments.requirements, arguments.files, constraints, arguments.upgrade, arguments.override

@@ -20,8 +20,6 @@ from vllm_tools.errors import ToolError
 
 HASH = re.compile(r"--hash[=\s]+(\w+:\w+)")
 STDIN = Path("-")
-# Only other programs use this released name.
-COMMENT = re.compile(r"(^|\s)#.*")
 
 
 class Wanted(NamedTuple):

@@ -15,8 +15,6 @@ from vllm_tools.build.bytecode import compile_files
 from vllm_tools.build.record import SITE, Record
 from vllm_tools.build.slim import slim
 
-SLICE = STEP
-
 
 def uv_install(*arguments: str | Path) -> None:
     command = ["uv", "pip", "install", "--python", VENV / "bin/python", "--no-config", "--no-deps"]
@@ -50,7 +48,7 @@ def _source_options(pin: dict[str, Any], scratch: Path) -> tuple[str, ...]:
     """An extra index would shadow locked packages, so each host is the only index of its own run."""
     match pin["origin"]:
         case "wheelhouse":
-            return "--no-index", "--find-links", str(SLICE / "wheels")
+            return "--no-index", "--find-links", str(STEP / "wheels")
         case "url":
             wheel = index.download(pin["url"], scratch, next(iter(pin["hashes"]), None))
             pin["hashes"] = [index.sha256(wheel)]

@@ -3,7 +3,6 @@
 import atexit
 import json
 import os
-import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,18 +12,6 @@ from vllm_tools.errors import ToolError
 SECRETS = Path("/run/secrets")
 SYSTEM_CA = Path("/etc/ssl/certs/ca-certificates.crt")
 OFFLINE_WHEELS = Path("/offline/wheels")
-
-
-def public_url(argument: str, url: str) -> str:
-    """Build arguments are kept in an image's history, so a URL in one must hold no credentials."""
-    # The second case is a password with an unencoded slash.
-    if re.search(r"://([^/]*|[^/]*:(?!\d+/).*)@", url):
-        raise ToolError(
-            f"{argument} holds credentials, which would be stored in the image's history",
-            "take them out of the URL and pass them as a netrc file: --secret id=netrc,src=FILE",
-            code="credentials-in-argument",
-        )
-    return url.rstrip("/")
 
 
 def offline_files() -> dict[str, str]:
@@ -50,7 +37,7 @@ def configure() -> None:
         os.environ.update(SSL_CERT_FILE=str(bundle), PIP_CERT=str(bundle))
     if (SECRETS / "netrc").is_file():
         os.environ["NETRC"] = str(SECRETS / "netrc")
-    if index := public_url("PYPI_INDEX", os.environ.get("PYPI_INDEX", "")):
+    if index := os.environ.get("PYPI_INDEX", "").rstrip("/"):
         os.environ.update(UV_DEFAULT_INDEX=index, PIP_INDEX_URL=index)
     if OFFLINE_WHEELS.is_dir():
         folder = tempfile.mkdtemp(dir=scratch)

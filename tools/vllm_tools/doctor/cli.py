@@ -10,8 +10,7 @@ from importlib.util import find_spec
 
 from vllm_tools.doctor.context import Context, allows_execution
 from vllm_tools.doctor.probes import PROBES
-from vllm_tools.doctor.report import COULD_NOT_CHECK as COULD_NOT_CHECK
-from vllm_tools.doctor.report import Report
+from vllm_tools.doctor.report import COULD_NOT_CHECK, Report
 from vllm_tools.doctor.runner import run_probes
 from vllm_tools.errors import ToolError
 

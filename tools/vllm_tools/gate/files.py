@@ -10,9 +10,6 @@ from functools import lru_cache
 from vllm_tools.findings import Finding, counted
 from vllm_tools.gate.allowed import overlap_is_allowed, record_is_stale
 from vllm_tools.gate.environment import Distribution, Environment, Row
-from vllm_tools.gate.problems import GROUPS as GROUPS
-from vllm_tools.gate.problems import PATHS_PER_GROUP as PATHS_PER_GROUP
-from vllm_tools.gate.problems import Problem as Problem
 from vllm_tools.gate.problems import judge
 
 BATCH_BYTES = 32 << 20

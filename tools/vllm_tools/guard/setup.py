@@ -1,4 +1,4 @@
-"""Puts pip and its guard into the image's last layer: python3 -m vllm_tools.guard.setup ROOT"""
+"""Puts pip and its guard into the image's last layer."""
 
 import os
 import shutil
@@ -42,7 +42,3 @@ def add_hook(root: Path) -> None:
     site.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(Path(__file__).with_name("hook.py"), site / f"{HOOK}.py")
     (site / "vllm-images-guard.pth").write_text(f"import {HOOK}; {HOOK}.add_finder()\n")
-
-
-if __name__ == "__main__":
-    install(Path(sys.argv[1]))

@@ -8,10 +8,7 @@ from vllm_tools import errors
 from vllm_tools.facts import read_facts
 from vllm_tools.kernels import EXTENSIONS, cpu, native_isa
 from vllm_tools.kernels.check import check_file
-from vllm_tools.kernels.cmake import CCACHE as CCACHE
-from vllm_tools.kernels.cpu import MEMORY_PER_JOB as MEMORY_PER_JOB
-from vllm_tools.kernels.cpu import ONEDNN as ONEDNN
-from vllm_tools.kernels.cpu import compile_kernels as compile_kernels
+from vllm_tools.kernels.cpu import ONEDNN, compile_kernels
 from vllm_tools.kernels.cuda import in_place
 
 _ONLY_ON = {"isa": "cpu", "gpu": "cuda"}

@@ -8,11 +8,9 @@ from vllm_tools.gpu import compat, device_files, driver, flashinfer, inventory
 from vllm_tools.gpu.driver import Driver, Gpu
 from vllm_tools.kernels import record
 from vllm_tools.launcher.findings import Finding, Start, in_pod
-from vllm_tools.spec.gpus import CUDA, DRIVER_BRANCHES, Version, dotted, gpu_named
+from vllm_tools.spec.gpus import CUDA, Version, dotted, gpu_named
 
 CUDA_MAJOR = CUDA[0]
-# Only other programs use this released name.
-DRIVER_BRANCH = DRIVER_BRANCHES[CUDA]
 
 
 def gpu(start: Start, library: str = driver.LIBRARY) -> Iterator[Finding]:

@@ -34,7 +34,6 @@ def layers(sizes: Mapping[str, int]) -> dict[str, int]:
 
 def _from_hub(model: str, want: Wanted, locked: lock.ModelLock | None, folder: Path) -> dict[str, str]:
     network.configure()
-    network.public_url("HF_ENDPOINT", os.environ.get("HF_ENDPOINT", ""))
     os.environ.update(
         HF_HOME=os.environ["TMPDIR"], HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1"
     )

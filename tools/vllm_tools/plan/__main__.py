@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from vllm_tools import errors
-from vllm_tools.build.network import public_url
 from vllm_tools.model import FOLDER as MODEL_FOLDER
 from vllm_tools.plan.choices import Choices, choose
 from vllm_tools.plan.expected import expected_contents
@@ -69,9 +68,7 @@ def _vllm_download(choices: Choices) -> dict[str, Any]:
     if choices.vllm_origin == "wheelhouse":
         return _entry(choices.wheelhouse["vllm"], "vllm-download")
     if choices.vllm_origin == "index":
-        index = (
-            f"{public_url('VLLM_INDEX', choices.arguments['VLLM_INDEX'])}/{choices.release['release']}/cpu"
-        )
+        index = f"{choices.arguments['VLLM_INDEX'].rstrip('/')}/{choices.release['release']}/cpu"
         return {"origin": "index", "url": index, "version": choices.vllm_version, "arch": choices.arch}
     return {"origin": "pypi", **choices.release["wheels"][choices.arch]}
 

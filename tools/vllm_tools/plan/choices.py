@@ -12,12 +12,13 @@ from vllm_tools.plan.additions import LOCK_AGAIN, Additions, read_additions
 from vllm_tools.plan.extras import checked_extras
 from vllm_tools.plan.pins import read_release
 from vllm_tools.plan.wheelhouse import read_wheelhouse
+from vllm_tools.spec import secrets
 from vllm_tools.spec.debian import wanted_packages
 from vllm_tools.spec.devices import device_named, one_of
 from vllm_tools.spec.extras import debian_packages, left_out_by
 from vllm_tools.spec.gpus import Target, wanted_gpus
 from vllm_tools.spec.options import settle
-from vllm_tools.spec.platform import MACHINES as MACHINES
+from vllm_tools.spec.platform import MACHINES
 from vllm_tools.spec.requirements import Pin, read_lock
 from vllm_tools.spec.version import VERSION
 
@@ -94,6 +95,7 @@ def choose(arguments: Mapping[str, str], locks: Path, wheelhouse: dict[str, Pin]
     """`arguments` are the Dockerfiles' build arguments, with DEVICE and TARGETARCH."""
     device, docker_arch = arguments["DEVICE"], one_of("architecture", arguments["TARGETARCH"], MACHINES)
     settled = settle(device, docker_arch, arguments)
+    refuse_secrets(settled)
     arch = MACHINES[docker_arch]
     variant = device_named(device).variants[settled.get("SOURCES", "pypi")]
     release = read_release(locks, settled["RELEASE"])
@@ -126,6 +128,16 @@ def choose(arguments: Mapping[str, str], locks: Path, wheelhouse: dict[str, Pin]
     if "VLLM_VERSION" in arguments:
         _check_version(choices)
     return choices
+
+
+def refuse_secrets(arguments: Mapping[str, str]) -> None:
+    """An image's history keeps its build arguments. The model's arguments are checked word by word."""
+    for name, value in arguments.items():
+        if name != "MODEL_ARGS" and secrets.is_secret(name, value):
+            fix = "take them out, and pass them as a netrc file: --secret id=netrc,src=FILE"
+            if name == "HF_ENDPOINT":
+                fix = "take them out, and give the mirror's token as HF_TOKEN"
+            raise secrets.refusal(name, fix)
 
 
 def _conflict(cause: str, fix: str) -> ToolError:

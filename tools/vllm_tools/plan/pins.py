@@ -5,10 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from vllm_tools.errors import ToolError
-from vllm_tools.spec.platform import PYTHON, image_environment
-from vllm_tools.spec.requirements import Pin, read_lock
-
-__all__ = ["LOCK_FORMAT", "PYTHON", "Pin", "image_environment", "read_lock", "read_release"]
 
 LOCK_FORMAT = 1
 _KEYS = {

@@ -7,14 +7,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from vllm_tools.build.network import public_url
 from vllm_tools.plan.choices import Choices
 from vllm_tools.spec.devices import DEVICES
 from vllm_tools.spec.extras import lock_groups
 from vllm_tools.spec.requirements import Pin, read_lock
-
-# Only other programs use this released name.
-LAYERS = {name: pattern for device in DEVICES.values() for name, pattern in device.layers.items()}
 
 
 def _layer(pin: Pin, device: str) -> str:
@@ -29,7 +25,7 @@ def _layer(pin: Pin, device: str) -> str:
 
 def triton_cpu_url(release: Mapping[str, Any], hosts: Mapping[str, str]) -> str:
     url: str = release["triton_cpu"]["url"]
-    mirror = public_url("GITHUB_MIRROR", hosts.get("GITHUB_MIRROR", ""))
+    mirror = hosts.get("GITHUB_MIRROR", "").rstrip("/")
     return mirror + urlsplit(url).path if mirror else url
 
 
@@ -37,22 +33,13 @@ def _runtime_pins(choices: Choices, hosts: Mapping[str, str]) -> dict[str, Pin]:
     pins = read_lock(choices.lock_folder / "runtime.txt", choices.arch)
     for name, pin in pins.items():
         if pin.version.endswith("+cpu"):
-            pins[name] = replace(pin, origin="index", url=public_url("TORCH_INDEX", hosts["TORCH_INDEX"]))
+            pins[name] = replace(pin, origin="index", url=hosts["TORCH_INDEX"].rstrip("/"))
     if choices.triton_cpu:
         wheel = choices.release["triton_cpu"]
         url = triton_cpu_url(choices.release, hosts)
         pins["triton"] = Pin(
             "triton", wheel["version"], (wheel["sha256"],) if wheel["sha256"] else (), "url", url
         )
-    return pins
-
-
-def optional_pins(choices: Choices) -> dict[str, Pin]:
-    """Kept for other programs: all that the test, dev and extra locks add to the runtime environment."""
-    pins: dict[str, Pin] = {}
-    for pattern in ("dev.txt", "extra-*.txt", "test.txt"):
-        for path in sorted(choices.lock_folder.glob(pattern)):
-            pins |= read_lock(path, choices.arch)
     return pins
 
 

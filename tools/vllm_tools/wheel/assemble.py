@@ -17,7 +17,8 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from vllm_tools import errors
-from vllm_tools.wheel import OUT, read_slice, tree
+from vllm_tools.build import OUT, read_slice
+from vllm_tools.wheel import tree
 from vllm_tools.wheel.archive import requires_dist, write_wheel
 from vllm_tools.wheel.requirements import link_to_torch, source_requirements
 

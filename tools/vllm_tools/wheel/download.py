@@ -7,9 +7,8 @@ import tempfile
 from pathlib import Path
 
 from vllm_tools import errors
-from vllm_tools.build import index, network
+from vllm_tools.build import OUT, STEP, index, network, read_slice
 from vllm_tools.plan.wheelhouse import fitting_wheels
-from vllm_tools.wheel import OUT, SLICE, read_slice
 
 
 def _from_pypi(file: dict[str, str], folder: Path) -> Path:
@@ -26,7 +25,7 @@ def _sdist(plan: dict[str, str]) -> None:
 
 def _wheel(plan: dict[str, str]) -> None:
     if plan["origin"] == "wheelhouse":
-        shutil.copytree(SLICE / "wheels", OUT)
+        shutil.copytree(STEP / "wheels", OUT)
     elif plan["origin"] == "pypi":
         _from_pypi(plan, OUT)
     else:

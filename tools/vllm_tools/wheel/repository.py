@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 from vllm_tools import errors
-from vllm_tools.wheel import read_slice, tree
+from vllm_tools.build import read_slice
+from vllm_tools.wheel import tree
 
 RELEASE = Path("/release")
 WORKSPACE = Path("/workspace/vllm")

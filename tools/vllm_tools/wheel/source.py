@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm_tools import errors
+from vllm_tools.build import OUT, read_slice
 from vllm_tools.build.index import sha256
-from vllm_tools.wheel import OUT, external, read_slice, tree
+from vllm_tools.wheel import external, tree
 from vllm_tools.wheel.requirements import check_lock_meets, source_requirements
 
 RELEASE = Path("/release")

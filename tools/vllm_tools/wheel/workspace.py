@@ -12,8 +12,7 @@ from vllm_tools.build.bytecode import compile_files
 from vllm_tools.build.install import precompiled, uv_install, write_lock
 from vllm_tools.build.record import SITE, Record
 from vllm_tools.wheel import tree
-from vllm_tools.wheel.repository import VERSION_MODULE, git
-from vllm_tools.wheel.repository import WORKSPACE as WORKSPACE
+from vllm_tools.wheel.repository import VERSION_MODULE, WORKSPACE, git
 
 SOURCE = Path("/source")
 # No vllm/ beside the tests, or they would import it instead of what ships.

@@ -1,4 +1,0 @@
-from vllm_tools.errors import run
-from vllm_tools.gate.cli import main
-
-run(main)
