@@ -71,7 +71,11 @@ def vllm(words: list[str]) -> NoReturn:
 
 def _serve(command: list[str], words: list[str]) -> NoReturn:
     """Check the container, then run `command`, a server that was given `words`, and watch how it ends."""
-    command, words = image_model.apply(command, words, os.environ)
+    try:
+        command, words = image_model.apply(command, words, os.environ)
+    except ToolError as error:  # SKIP_STARTUP_CHECKS does not lift these refusals.
+        print(Finding(f"{error.cause}.", f"{error.fix}.", fatal=True), file=sys.stderr)
+        sys.exit(REFUSED)
     options = arguments.parse(words)
     listening = {name: options[name] for name in arguments.LISTENING if name in options}
     os.environ[commands.LAUNCHED] = json.dumps(listening)
