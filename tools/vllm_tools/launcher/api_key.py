@@ -1,0 +1,71 @@
+"""Makes an API key cover the whole server. vLLM's own check covers only the paths in _VLLM_GUARDS."""
+
+import re
+from collections.abc import Mapping
+
+from vllm_tools.errors import ToolError
+from vllm_tools.launcher import arguments, key_middleware
+from vllm_tools.launcher.arguments import Options
+
+VARIABLE = "VLLM_API_KEY"
+MIDDLEWARE = f"--middleware={key_middleware.MODULE}.RequireKey"
+_RUST = "VLLM_USE_RUST_FRONTEND"
+_VLLM_GUARDS = ("/v1", "/v2", "/inference", "/cohere")
+# vLLM accepts every abbreviation that fits one option.
+_OPTION = ("api-k", "api-ke", "api-key")
+# A --config file's empty list arrives as text, and so does its null, which vLLM would take as the key "None".
+_EMPTY = re.compile(r"[\s\[\]',]*|None")
+
+
+def given(options: Options, environ: Mapping[str, str]) -> str | None:
+    """The first key, or None if there is none. As in vLLM, the option wins over the variable."""
+    keys = [options[name] for name in _OPTION if name in options]
+    place = "--api-key" if keys else VARIABLE
+    if not keys and VARIABLE in environ:
+        keys = [environ[VARIABLE]]
+    for key in keys:
+        if _EMPTY.fullmatch(key):
+            raise ToolError(
+                f"{place} is empty, so it would protect nothing",
+                "give it a key, or remove it for a server that anyone may use",
+            )
+        if key != key.strip():
+            raise ToolError(
+                f"{place} begins or ends with white space, which no client can send",
+                "remove the space or line break, also from the file or Secret that holds the key",
+            )
+    return keys[0] if keys else None
+
+
+def _check_enforceable(options: Options, environ: Mapping[str, str]) -> None:
+    instead = "or remove the key and check it in a gateway"
+    if {"grpc", "grpc-port"} & set(options):
+        raise ToolError("vLLM's gRPC server checks no API key", f"serve HTTP, {instead}")
+    if environ.get(_RUST, "0").strip() != "0" and "headless" not in options:
+        raise ToolError(
+            "vLLM's Rust frontend leaves some routes open, in spite of an API key",
+            f"unset {_RUST}, {instead}",
+        )
+    for route in key_middleware.opened(environ):
+        if not route.startswith("/") or route.startswith(_VLLM_GUARDS):
+            raise ToolError(
+                f"{key_middleware.OPEN_VARIABLE} cannot open {route}",
+                f"list paths such as /version,/load. vLLM itself guards {', '.join(_VLLM_GUARDS)}",
+            )
+
+
+def enforce(command: list[str], words: list[str], environ: Mapping[str, str]) -> list[str]:
+    """`command`, a server that was given `words`, with the middleware if it has a key."""
+    options = arguments.parse(words)
+    if "help" in options:
+        return command
+    if given(options, environ):
+        _check_enforceable(options, environ)
+        return [*command, MIDDLEWARE]  # The last middleware is the first to see a request.
+    for name in ("conf", "confi", "config"):
+        if options.get(name) and given(arguments.parse(["--config", options[name]]), {}):
+            raise ToolError(
+                f"{options[name]} has an API key, but vLLM ignores a file that is named in this way",
+                f"write --config {options[name]}, in full and as two words",
+            )
+    return command
