@@ -14,67 +14,118 @@ UNMISTAKABLE = 8
 
 # A name is read as words, so that neither TOKENIZERS_PARALLELISM nor --max-num-batched-tokens has the word TOKEN.
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SECRET_WORD = re.compile(
-    r"\w*(PASSWORD|PASSWD|PASSPHRASE|SECRET|APIKEY)S?|\w*TOKEN|KEY|PASS|CREDENTIALS?|AUTH(ORIZATION)?|COOKIE"
+_CERTAIN = re.compile(r"(PASSWORD|PASSWD|PASSPHRASE|SECRET|(API|ACCESS|SECRET|PRIVATE|AUTH) ?KEY)S?\b")
+_LIKELY = re.compile(
+    r"(?<!TIK)TOKEN\b|\b(KEY|(DB|SSH)?PASS|PAT|CREDENTIALS?|CREDS|AUTH(ORIZATION)?|COOKIE|JWT)\b| PWD\b"
+    r"|\b(API|ACCESS|AUTH|HF) TOKENS\b|\bOTLP (\w+ )?HEADERS\b"
 )
 # Names in which such a word means something else: a language model's tokens, a compiler's passes, a table's keys.
 _OTHER_MEANING = re.compile(
-    r"\b([BE]O[AIMSTV]|PAD|UNK|SEP|CLS|MASK|STOP|START|END|FIRST|LAST|NEXT|PER|IMAGE|AUDIO|VIDEO|STEP|AS|TO) TOKEN\b"
-    r"|\b(PUBLIC|GPG|CACHE|SORT|HASH|PARTITION|JSON|LOCK) KEY\b|\bPASS (CONFIG|MANAGER)\b|\b(POST|PRE|CUSTOM) PASS\b"
+    r"\b([BE]O[AIMSTV]|PAD|UNK|SEP|CLS|MASK|STOP|START|END|FIRST|LAST|NEXT|PER|FROM|IMAGE|AUDIO|VIDEO) TOKEN\b"
+    r"|\b(PUBLIC|GPG|CACHE|CONFIG|SORT|PARTITION) KEY\b|\bPASS (CONFIG|MANAGER)\b|\b(POST|PRE|CUSTOM) PASS\b"
+    r"|\bALLOW CREDENTIALS\b"
 )
 # The last word of a name that only says something about a secret, such as where it is.
-_ABOUT = re.compile(r"FILE|PATH|DIR|UR[IL]|ENDPOINT|NAME|IDS?|TYPE|MODE|METHOD|PREFIX|FORMAT|HELPER|BACKEND")
+_ABOUT = re.compile(
+    r"\b(FILE|PATH|DIR|UR[IL]|ARN|ENDPOINT|NAME|IDS?|D?TYPE|MODE|METHOD|PREFIX|FORMAT|HELPER)$"
+)
+# vLLM accepts any abbreviation of an option, and these two take a secret whatever it looks like.
+_VLLM_OPTION = re.compile(r"-*(api[-_]k(ey?)?|hf[-_]t(o(k(en?)?)?)?)")
 _SWITCH = re.compile(r"|[01]|true|false|yes|no|on|off|none|null", re.IGNORECASE)
-_NUMBER_OR_PATH = re.compile(r"-?[\d.]+\w?|\.{0,2}/[\w./-]*")
+# A path, another variable, a model's special token, or a value that is hidden already.
+_STANDS_FOR = re.compile(
+    r"(~|\.{0,2})/([a-z_.-]+|Users)(/[\w./@+-]*)?|\$[{(]?[A-Z_]*[})]?|<[^<>]*>|\[[A-Z]+\]|\*+"
+)
+_GENERATED = re.compile(r"(?=.*\d)(?=.*[A-Za-z]{2})[^\s/]{8,}")
 
 # After "user:", a password may hold any character. Digits alone are a port, unless an "@" comes before the path.
-_LOGIN = re.compile(r"(?<=://)(?:[^/\s:@\[]*:(?!\d{1,5}\b|\s).*?@(?:[^/\s]*@)?|[^/\s]*@)")
-_QUERY = re.compile(r"(?<=[?&])([\w.-]+)=([^\s&#\"']+)")
-_SIGNATURE = re.compile(r"(.*-)?sig(nature)?|jwt", re.IGNORECASE)
+_LOGIN = re.compile(
+    r"(?<=://)(?:[^/\s:@\[\"]*:(?!\d{1,5}\b|\s)(?:(?!://).)*?@(?:[^/\s\"]*@)?"
+    r"|(?<!ssh://)(?<!abfss://)[^/\s\"]*@)(?!sha\d+:)"
+)
+# A proxy's or a registry's address may have no scheme.
+_BARE_LOGIN = re.compile(r"(?!mailto:)[\w.%-]+:[^/@\"]+@(?!sha\d+:)")
+_QUERY = re.compile(r"(?<=[?&])([\w.-]+)=([^\s?&#\"']+)")
+_SIGNATURE = re.compile(r"(.*-)?sig(nature)?", re.IGNORECASE)
 # Tokens that their issuers mark, and the value of an Authorization header.
 _SHAPE = re.compile(
-    r"\b(?:hf_[A-Za-z\d]{30,}|gh[opsru]_\w{30,}|(?:github_pat_|glpat-|nvapi-|xox[abp]-|pypi-AgE)[\w-]{20,}"
-    r"|sk-(?:proj-|ant-)?[\w-]{32,}|A[KS]IA[A-Z\d]{16}\b|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})"
+    r"\b(?:hf_[A-Za-z\d]{30,}|gh[opsru]_\w{30,}|sk-[A-Za-z\d]{32,}|A[KS]IA[A-Z\d]{16}\b"
+    r"|(?:github_pat_|glpat-|nvapi-|xox[abp]-|pypi-AgE|sk-(?:proj|ant|svcacct)-)[\w-]{20,}"
+    r"|(?<!-)eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})"
     r"|(?<=\bBearer )(?=[\w.~+/-]*\d)[\w.~+/-]{8,}=*"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
 )
-# NAME=VALUE or "NAME": VALUE inside a longer value, as in JSON, a list of headers or a command line.
-_PAIR = re.compile(r"""(?<![\w.-])([\w.-]+)\\?["']?\s*[=:]\s*(?=[\[\\"' ]*([^\\"',;&\s\]}{]*))""")
-_OPTION = re.compile(r"(?<!\S)--([\w.-]+)(?=\s+(?!--)(\S+))")
-# vLLM accepts any abbreviation of an option, and these two take a secret whatever it looks like.
-_VLLM_OPTION = re.compile(r"api[-_]k(ey?)?|hf[-_]t(o(k(en?)?)?)?")
+# NAME=VALUE, "NAME": VALUE or --NAME VALUE inside a longer text, as in JSON, a list of headers or a command line.
+_SETTING = re.compile(
+    r"""(?<![\w.-])(?P<name>[\w.-]+)(?:=(?!=)|\\?["']\s*:\s*|(?P<prose>: )|(?P<option> +)(?![ -]))"""
+    r"""(?=\[?\\?(?P<quote>["'])?(?:Bearer |Basic )?"""
+    r"""(?P<value>(?(quote)(?:(?!\\?(?P=quote)).)*|[^\\"',;&=\s\]{}]*=*)))"""
+)
 
 
 def _by_name(name: str, value: str) -> bool:
-    words = _OTHER_MEANING.sub("-", " ".join(_WORD.findall(name)).upper().replace("API KEYS", "KEY")).split()
-    if _SWITCH.fullmatch(value) or not any(map(_SECRET_WORD.fullmatch, words)) or _ABOUT.fullmatch(words[-1]):
+    if _SWITCH.fullmatch(value):
         return False
-    if words[-1] == "CREDENTIALS" or not _SECRET_WORD.fullmatch(words[-1]):
-        return not _NUMBER_OR_PATH.fullmatch(value)  # Such as --long-prefill-token-threshold 2048.
-    return True
+    if _VLLM_OPTION.fullmatch(name):
+        return True
+    words = _OTHER_MEANING.sub("-", " ".join(_WORD.findall(name)).upper())
+    if _ABOUT.search(words) or _STANDS_FOR.fullmatch(value):
+        return False
+    if _CERTAIN.search(words):
+        return True
+    ends = [found.end() for found in _LIKELY.finditer(words)]
+    # Inside a name, the word leaves it to the value: HF_TOKEN_READ, but --long-prefill-token-threshold.
+    return bool(ends) and (ends[-1] == len(words) or bool(_GENERATED.fullmatch(value)))
+
+
+def _is_secret_parameter(found: re.Match[str]) -> bool:
+    return bool(_SIGNATURE.fullmatch(found[1])) or _by_name(found[1], found[2])
 
 
 def hide(text: str) -> str:
-    """Any text, such as a log, without the secrets that can be told from the text alone."""
-
-    def parameter(found: re.Match[str]) -> str:
-        secret = _SIGNATURE.fullmatch(found[1]) or _by_name(found[1], found[2])
-        return f"{found[1]}={HIDDEN}" if secret else found[0]
-
-    return _SHAPE.sub(HIDDEN, _QUERY.sub(parameter, _LOGIN.sub("", text)))
+    """Any text, such as a log, without the secrets in its URLs and those that are known by their shape."""
+    text = _LOGIN.sub("", text)
+    text = _QUERY.sub(lambda found: f"{found[1]}={HIDDEN}" if _is_secret_parameter(found) else found[0], text)
+    return _SHAPE.sub(HIDDEN, text)
 
 
-def _pairs(text: str) -> Iterator[tuple[str, str]]:
-    text = re.sub(r"\w+://\S*", "", text)  # In token-service:80, the name is a host's.
-    return (found.group(1, 2) for pattern in (_PAIR, _OPTION) for found in pattern.finditer(text))  # type: ignore[misc]
+def _secret_settings(text: str) -> Iterator[re.Match[str]]:
+    for found in _SETTING.finditer(text):
+        name, value = found["name"], found["value"]
+        if (found["option"] and not name.startswith("--")) or (
+            found["prose"] and not _GENERATED.match(value)
+        ):
+            continue
+        if _by_name(name, value):
+            yield found
+
+
+def hide_settings(text: str) -> str:
+    """A command or a Dockerfile's instruction, also without the secrets that it sets by name."""
+    parts, position = [], 0
+    for found in _secret_settings(text := hide(text)):
+        if found.start("value") >= position:
+            parts += [text[position : found.start("value")], HIDDEN]
+            position = found.end("value")
+    return "".join([*parts, text[position:]])
+
+
+def _secrets(name: str, value: str) -> Iterator[str]:
+    """The value if it is a secret, and the secrets that it holds."""
+    if _by_name(name, value):
+        yield value
+    for found in filter(None, (_BARE_LOGIN.match(value), *_LOGIN.finditer(value))):
+        user, _, password = found[0].removesuffix("@").partition(":")
+        yield password or user
+    yield from (found[2] for found in _QUERY.finditer(value) if _is_secret_parameter(found))
+    yield from _SHAPE.findall(value)
+    if "{%" not in value:  # A chat template is a program, with keys and tokens of its own.
+        yield from (found["value"] for found in _secret_settings(value))
 
 
 def is_secret(name: str, value: str) -> bool:
     """Whether a variable, a label or an option with this value is a secret, or holds one."""
-    return hide(value) != value or any(
-        _by_name(*pair) or bool(_VLLM_OPTION.fullmatch(pair[0].lstrip("-")) and pair[1])
-        for pair in ((name, value), *_pairs(value))
-    )
+    return any(_secrets(name, value))
 
 
 def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -101,7 +152,7 @@ def hide_options(words: Sequence[str]) -> list[str]:
 
 def secret_values(environ: Mapping[str, str], words: Sequence[str] = ()) -> list[str]:
     """The secrets among these variables and arguments that are long enough to search for, the longest first."""
-    values = {value for name, value in (*environ.items(), *_options(words)) if is_secret(name, value)}
+    values = {secret for setting in (*environ.items(), *_options(words)) for secret in _secrets(*setting)}
     return sorted((value for value in values if len(value) >= UNMISTAKABLE), key=len, reverse=True)
 
 
