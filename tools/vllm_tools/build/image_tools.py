@@ -11,6 +11,7 @@ from vllm_tools.build.bytecode import compile_files
 from vllm_tools.build.record import SITE
 from vllm_tools.facts import IMAGE_JSON
 from vllm_tools.guard import setup
+from vllm_tools.launcher import key_middleware
 from vllm_tools.spec.platform import PYTHON_VERSION
 
 SOURCE = Path("/source")
@@ -52,6 +53,7 @@ def main() -> None:
     _out(f"/etc/python{PYTHON_VERSION}/sitecustomize.py").symlink_to(
         home / "vllm_tools/launcher/sitecustomize.py"
     )
+    _out(SITE / f"{key_middleware.MODULE}.py").symlink_to(home / "vllm_tools/launcher/key_middleware.py")
     if CUDA_RUNTIME.exists():
         _out(Path("/usr/lib", CUDA_RUNTIME.name)).symlink_to(CUDA_RUNTIME)
     _out("/workspace").chmod(0o775)

@@ -13,12 +13,20 @@ def server_arguments(program: str, words: list[str]) -> list[str] | None:
     """What `vllm serve` would be given, if this Python module or script starts a server with `words`."""
     module = program.removesuffix(".py").replace("/", ".")
     if os.path.basename(program) == "vllm" or module.endswith("vllm.entrypoints.cli.main"):
+        if words[:2] == ["launch", "render"]:
+            return words[2:]
         return words[1:] if words[:1] == ["serve"] else None
     if "vllm.entrypoints." not in module:
         return None
     if module.endswith(".grpc_server"):
         return _GRPC_DEFAULTS + words
-    return words if module.endswith(("api_server", ".api_server.entry")) else None
+    return words if module.endswith(("api_server", ".api_server.entry", ".render.entry")) else None
+
+
+def only_renders(command: list[str]) -> bool:
+    """Whether this server is the one that has no engine, and so needs no device."""
+    is_module = any(word.endswith(("render.entry", "render/entry.py")) for word in command)
+    return is_module or any(command[at : at + 2] == ["launch", "render"] for at in range(len(command)))
 
 
 def split_python(command: list[str]) -> tuple[str, str, list[str]]:

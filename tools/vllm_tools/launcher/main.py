@@ -12,6 +12,7 @@ from vllm_tools import facts
 from vllm_tools.errors import ToolError
 from vllm_tools.gpu import environment as gpu_environment
 from vllm_tools.launcher import (
+    api_key,
     arguments,
     caches,
     check_storage,
@@ -62,8 +63,8 @@ def command_for(words: list[str]) -> list[str]:
 
 def vllm(words: list[str]) -> NoReturn:
     _prepare()
-    if words[:1] == ["serve"]:
-        _serve([VLLM, *words], words[1:])
+    if (served := commands.server_arguments(VLLM, words)) is not None:
+        _serve([VLLM, *words], served)
     if words[:1] in (["bench"], ["run-batch"]) and (start := _start(arguments.Options())):
         _report([finding._replace(fatal=False) for finding in check_storage.model_cache(start)])
     _run([VLLM, *words])
@@ -73,13 +74,14 @@ def _serve(command: list[str], words: list[str]) -> NoReturn:
     """Check the container, then run `command`, a server that was given `words`, and watch how it ends."""
     try:
         command, words = image_model.apply(command, words, os.environ)
+        command = api_key.enforce(command, words, os.environ)
     except ToolError as error:  # SKIP_STARTUP_CHECKS does not lift these refusals.
         print(Finding(f"{error.cause}.", f"{error.fix}.", fatal=True), file=sys.stderr)
         sys.exit(REFUSED)
     options = arguments.parse(words)
     listening = {name: options[name] for name in arguments.LISTENING if name in options}
     os.environ[commands.LAUNCHED] = json.dumps(listening)
-    if "help" in options:
+    if "help" in options or commands.only_renders(command):
         _run(command)
     grace = options.number("shutdown-timeout", 0) + _stop_seconds()
     if start := _start(options):
