@@ -285,6 +285,96 @@ def test_system_means_vllms_environment(uv, image):
     uv.refusal("--system", "app", env={"VIRTUAL_ENV": ""})
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--preview-features pylock pip",
+        "--python-fetch never pip",
+        "pip --preview-features pylock",
+        "--trusted-host pip --color always pip",
+    ],
+)
+def test_no_option_hides_uvs_subcommand(image, words):
+    assert "replace torch" in Installer(image, "uv", *words.split()).refusal("torch==3.0")
+
+
+def test_no_option_hides_the_environment_or_the_dry_run_from_the_guard(uv, image, tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    elsewhere, python = {"VIRTUAL_ENV": str(tmp_path)}, image.venv / "bin/python"
+    assert "remove torch" in uv.refusal("-yp", python, "torch", verb="uninstall", env=elsewhere)
+    assert "remove torch" in uv.refusal("-yq", "torch", verb="uninstall")
+    (tmp_path / "uv.toml").write_text(f'[pip]\npython = "{python}"\n')
+    assert "replace torch" in uv.refusal("--config-file", tmp_path / "uv.toml", "torch==3.0", env=elsewhere)
+    assert uv.changes("absent", verb="uninstall") == {}
+
+
+@pytest.mark.parametrize("option", ["--help", "--show-settings"])
+def test_a_command_that_only_prints_is_passed_on(uv, option):
+    result, changed = uv.run(option, "torch==3.0")
+    assert (result.returncode, changed, "python" in result.stdout) == (0, {}, True)
+
+
+@pytest.fixture
+def later_uv(image, tmp_path):
+    """Puts on PATH a uv that first runs some Python on `words`, its arguments."""
+
+    def install(code):
+        program = tmp_path / "bin/uv"
+        program.parent.mkdir(exist_ok=True)
+        real = str(image.root / "usr/local/bin/uv")
+        program.write_text(
+            f"#!{sys.executable} -IS\nimport os, sys\nwords = sys.argv[1:]\n{code}\nos.execv({real!r}, ['uv', *words])"
+        )
+        program.chmod(0o755)
+        return {"PATH": f"{program.parent}:{image.environment['PATH']}"}
+
+    return install
+
+
+def test_a_later_uvs_global_option_changes_nothing(image, later_uv):
+    env = later_uv("if words[0] == '--new': del words[:2]")
+    assert "numpy" in image.run("uv", "--new", "value", "pip", "list", env=env).stdout
+    result, _ = Installer(image, "uv", "--new", "value", "pip").run("app", env=env)
+    assert (result.returncode, "'--new'" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("option", ["--help", "--show-settings"])
+def test_a_later_uv_whose_answers_cannot_be_read_is_not_run(uv, later_uv, option):
+    result, _ = uv.run("app", env=later_uv(f"if {option!r} in words: sys.exit(print('something new'))"))
+    assert (result.returncode, "the guard cannot read" in result.stderr) == (1, True)
+
+
+def test_a_later_uv_that_finds_another_way_into_the_environment_fails(image, later_uv, tmp_path):
+    venv.create(tmp_path / "other", symlinks=True)
+    env = later_uv(f"os.environ['VIRTUAL_ENV'] = {str(image.venv)!r}") | {"VIRTUAL_ENV": f"{tmp_path}/other"}
+    result = image.run("uv", "pip", "install", "app", env=env)
+    assert (result.returncode, "uv has changed torch" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "refused"),
+    [
+        ("--preview-features pylock sync", True),
+        ("run true --no-sync --help", True),
+        ("run --active --no-sync script.py", True),
+        ("version 2", True),
+        ("check", True),
+        ("workspace metadata --sync", True),
+        ("workspace metadata", False),
+        ("version", False),
+        ("-q run --no-sync python -V", False),
+        ("sync --help", False),
+    ],
+)
+def test_each_way_to_sync_into_the_environment_is_refused(image, tmp_path, words, refused):
+    (tmp_path / "pyproject.toml").write_text('[project]\nname = "mine"\nversion = "1"\n')
+    (tmp_path / "script.py").write_text('# /// script\n# dependencies = ["app"]\n# ///\n')
+    before = image.files()
+    result = image.run("uv", *words.split(), cwd=tmp_path, env={"UV_PROJECT_ENVIRONMENT": str(image.venv)})
+    assert (result.returncode, "UNPROTECT=" in result.stderr) == (int(refused), refused), result.stderr
+    assert image.files() == before
+
+
 def test_uv_reads_stdin_and_pipes(uv):
     assert uv.changes("-r", "-", input="leaf\ntriton==3.7\n") == {"leaf": "1.0"}
     assert "asks for triton" in uv.said

@@ -21,7 +21,15 @@ from vllm_tools.build.bytecode import compile_files
 from vllm_tools.errors import ToolError
 from vllm_tools.facts import normalise
 from vllm_tools.guard import ROOT_CACHE, Target, make_files_readable, note_unrecorded
-from vllm_tools.guard.uv_command import Command, image_uv, is_set, next_uv
+from vllm_tools.guard.uv_command import (
+    Command,
+    image_uv,
+    is_set,
+    next_uv,
+    unreadable,
+    with_options,
+    without_quiet,
+)
 from vllm_tools.launcher.caches import IMAGE_HOME
 
 CHANGING = ("pip install", "pip sync", "pip uninstall")
@@ -29,21 +37,36 @@ READING = ("pip check", "pip freeze", "pip list", "pip show", "pip tree")
 
 
 def main(arguments: list[str], root: Path) -> int:
-    target, command = Target(root), Command(arguments)
+    target = Target(root)
     if os.geteuid() == 0 and os.environ.get("HOME") == IMAGE_HOME and "XDG_CACHE_HOME" not in os.environ:
         os.environ.setdefault("UV_CACHE_DIR", f"{ROOT_CACHE}/uv")
+    command = Command(next_uv(target), arguments)
     if command.name in (*CHANGING, *READING):
         command.redirect_system(target)
-    if command.options.help and command.name != "run":
-        _become(next_uv(target), arguments)
-    if command.syncs_a_project_into(target) and "*" not in target.protection().lifted:
+    if command.syncs_into(target) and "*" not in target.protection().lifted:
         raise ToolError(
             f"`uv {command.name}` would make vLLM's environment match the project, protected packages included",
             "run `uv export | uv pip install -r -`, and `uv run` with --no-sync; "
             f"or set {protected.SWITCH}=all for this command, which may break vLLM",
         )
-    if command.name not in CHANGING or not command.is_for(target):
-        _become(next_uv(target), command.arguments)
+    if command.name not in CHANGING:
+        _become(command.uv, command.arguments)
+    held = target.protection().held
+    status = (
+        _guard(target, command)
+        if command.is_for(target)
+        else subprocess.call([command.uv, *command.arguments], close_fds=False)
+    )
+    # A later uv may have a way to choose an environment, or to change one, that nothing above can see.
+    if changed := sorted(name for name, _ in held.items() ^ target.protection().held.items()):
+        raise ToolError(
+            f"uv has changed {changed[0]}, which is protected",
+            "discard this container, as a failed build does, and name the environment with --python",
+        )
+    return status
+
+
+def _guard(target: Target, command: Command) -> int:
     if not command.options.dry_run:
         require_writable(target.site, f"uv {command.name}")
     make_files_readable()
@@ -79,7 +102,7 @@ class _Guarded:
             if status := self.check_dry_run():
                 return status
         before = set(_identities(self.target.site))
-        status = self.uv(self.command.plus(*self.settings)).returncode
+        status = self.uv(with_options(self.command.arguments, *self.settings)).returncode
         self.finish([info for info, stamp in _identities(self.target.site) if (info, stamp) not in before])
         return status
 
@@ -176,10 +199,7 @@ class _Guarded:
                     raise protection.refusal(blamed, re.sub(r"(?m)^(error: )?", "  ", said.strip()))
                 sys.stderr.write(said)
                 return result.returncode
-            if self.command.name == "pip uninstall":
-                changes = dict.fromkeys(map(normalise, re.findall(r"(?m)^ - ([\w.-]+)", said)), "uninstalled")
-            else:
-                changes = {each["name"]: each["action"] for each in json.loads(result.stdout)["changes"]}
+            changes = self.changes(result.stdout, said)
             guarded = set(filter(protection.guards, changes))
             # Exclusions take no patterns, so NVIDIA's wheels are excluded as they turn up.
             more = set(filter(protection.skips, guarded)) - self.excluded
@@ -194,19 +214,25 @@ class _Guarded:
             instead = "use `uv pip install -r FILE` without --exact, which leaves them as they are"
         raise protection.refusal(guarded, verb="remove" if removes else "replace", instead=instead)
 
+    def changes(self, printed: bytes, said: str) -> dict[str, str]:
+        """What a dry run would do to each package. Silence does not show that it would do nothing."""
+        if self.command.name != "pip uninstall":
+            with suppress(ValueError, LookupError):
+                return {each["name"]: each["action"] for each in json.loads(printed)["changes"]}
+        elif (names := re.findall(r"(?m)^ - ([\w.-]+)", said)) or "Would make no changes" in said:
+            return dict.fromkeys(map(normalise, names), "uninstalled")
+        raise unreadable("uv's dry run")
+
     def dry_run(self) -> subprocess.CompletedProcess[bytes]:
         """The user's command, with the options that choose its output replaced."""
         arguments, is_value = [], False
-        for argument in self.command.arguments:
-            quiet = re.match(r"-[nvU]*q", argument)
-            argument = quiet[0][:-1] + argument[quiet.end() :].lstrip("q") if quiet else argument
-            option = argument.partition("=")[0]
-            replaced = option in ("--quiet", "--dry-run", "--check", "--color", "--output-format")
-            if not (is_value or replaced or (quiet and argument == "-")):
+        for argument in without_quiet(self.command.arguments):
+            replaced = argument.partition("=")[0] in ("--dry-run", "--check", "--color", "--output-format")
+            if not (is_value or replaced):
                 arguments.append(argument)
             is_value = argument in ("--color", "--output-format")
         output = [] if self.command.name == "pip uninstall" else ["--output-format=json"]
-        return self.uv(Command(arguments).plus(*self.settings, "--dry-run", "--color=never", *output), True)
+        return self.uv(with_options(arguments, *self.settings, "--dry-run", "--color=never", *output), True)
 
     def finish(self, new: list[Path]) -> None:
         """uv writes no bytecode, and the user who serves could not write it later."""
