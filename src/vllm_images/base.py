@@ -8,6 +8,7 @@ import re
 import shutil
 import tarfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from vllm_images import debian, host_apt, paths, ui
@@ -58,6 +59,9 @@ def local_base(network: Network, refresh: bool = False, engine: Engine | None = 
     archive = paths.state_dir() / "base" / "slim.tar"
     with debian.locked(archive.parent):
         tag = None if refresh else archived_tag(archive)
+        if tag and _lacks_security_fixes(archive):
+            ui.say(f"{archive} was made without Debian's security fixes, so it is made again.")
+            tag = None
         if not tag or not (engine.inspect_image(tag) or _intact(archive)):
             tag = _make(network, archive)
         if not engine.inspect_image(tag):
@@ -135,6 +139,20 @@ def archived_tag(archive: Path) -> str | None:
         return str(tag) if re.fullmatch(r"[\w./-]+:[\w.-]+", tag) else None
     except _DAMAGE:
         return None
+
+
+def _lacks_security_fixes(archive: Path) -> bool:
+    """A build takes its suites from the base, so no image on such a base would ever get them."""
+    with (
+        suppress(*_DAMAGE),
+        tarfile.open(archive) as tar,
+        tarfile.open(fileobj=tar.extractfile("layer.tar")) as layer,
+    ):
+        for entry in layer:
+            if entry.name.endswith("etc/apt/sources.list.d/debian.sources"):
+                sources = (layer.extractfile(entry) or io.BytesIO()).read()
+                return f"Suites: {debian.SUITE}-security".encode() not in sources
+    return False
 
 
 def _intact(archive: Path) -> bool:

@@ -43,11 +43,15 @@ def sources(network: Network, suite: str) -> str:
     """A release with its updates and security fixes, in the form that Debian's own container image has."""
     if not network.debian_mirror:
         raise ToolError("The host's apt sources name no Debian mirror.", "Set DEBIAN_MIRROR to one.")
-    archives = [(network.debian_mirror, f"{suite} {suite}-updates")]
-    if network.debian_security_mirror:
-        archives.append((network.debian_security_mirror, f"{suite}-security"))
-    else:
-        ui.warn(f"no security mirror is known, so {suite}'s fixes are left out. Set DEBIAN_SECURITY_MIRROR.")
+    if not network.debian_security_mirror:
+        raise ToolError(
+            f"The host's apt sources name no mirror of Debian's security archive, so {suite} would lack its fixes.",
+            "Set DEBIAN_SECURITY_MIRROR to one.",
+        )
+    archives = [
+        (network.debian_mirror, f"{suite} {suite}-updates"),
+        (network.debian_security_mirror, f"{suite}-security"),
+    ]
     return "\n".join(
         f"Types: deb\nURIs: {url}\nSuites: {suites}\nComponents: main\nSigned-By: {KEYRING}\n"
         for url, suites in archives

@@ -188,6 +188,7 @@ def unpack_from(monkeypatch, tmp_path, url):
     """The error from asking the real apt for a package, after checking that nothing was left behind."""
     monkeypatch.setattr(host_apt, "connection_settings", lambda: ['Acquire::Retries "0";'])
     monkeypatch.setenv("DEBIAN_MIRROR", url)
+    monkeypatch.setenv("DEBIAN_SECURITY_MIRROR", url)
     folder = tmp_path / "two words"
     (folder / "scratch-of-a-killed-run").mkdir(parents=True)
     with pytest.raises(ToolError) as caught:
@@ -199,7 +200,7 @@ def unpack_from(monkeypatch, tmp_path, url):
 @needs_apt
 def test_a_mirror_without_signatures_is_refused(monkeypatch, tmp_path):
     release = (200, {}, b"Suite: stable\nComponents: main\n")
-    table = {f"/dists/{suite}/Release": release for suite in ("trixie", "trixie-updates")}
+    table = {f"/dists/{suite}/Release": release for suite in ("trixie", "trixie-updates", "trixie-security")}
     with answering(table, certificate(tmp_path / "ca.pem")) as server:
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
         error = unpack_from(monkeypatch, tmp_path, server.url)
@@ -209,7 +210,10 @@ def test_a_mirror_without_signatures_is_refused(monkeypatch, tmp_path):
 
 @needs_apt
 def test_apt_sends_the_login_and_a_refusal_is_explained(monkeypatch, tmp_path):
-    table = {f"/dists/{suite}/InRelease": (401, {}, b"") for suite in ("trixie", "trixie-updates")}
+    table = {
+        f"/dists/{suite}/InRelease": (401, {}, b"")
+        for suite in ("trixie", "trixie-updates", "trixie-security")
+    }
     with answering(table) as server:
         error = unpack_from(monkeypatch, tmp_path, server.url.replace("://", "://me:s3cret@"))
     assert set(server.logins) == {basic("me:s3cret")}
@@ -228,8 +232,8 @@ def test_apt_explains_an_unreachable_mirror(monkeypatch, tmp_path):
     assert "connection" in unpack_from(monkeypatch, tmp_path, f"http://127.0.0.1:{free_port()}").fix
 
 
-def test_missing_mirrors_are_said(capsys):
+def test_missing_mirrors_are_errors():
     with pytest.raises(ToolError, match="Set DEBIAN_MIRROR"):
         debian.sources(Network(), "trixie")
-    assert "security" not in debian.sources(Network(debian_mirror="http://example.com"), "trixie")
-    assert "DEBIAN_SECURITY_MIRROR" in capsys.readouterr().err
+    with pytest.raises(ToolError, match="Set DEBIAN_SECURITY_MIRROR"):
+        debian.sources(Network(debian_mirror="http://example.com"), "trixie")

@@ -13,6 +13,7 @@ from vllm_images import base, build, debian, network, paths, state
 from vllm_images.build import sources
 from vllm_images.build.request import Request
 from vllm_images.network import Network
+from vllm_tools.errors import ToolError
 
 DAMAGE = pytest.mark.parametrize("damage", [b"", b"\0" * 20, b"\xff\xfe\x80", b"two\nlines"])
 RELEASE = {"release": "1"}
@@ -87,8 +88,8 @@ def test_a_damaged_ca_bundle_is_written_again(tmp_path, damage):
     assert network.shared_bundle(certificate).read_bytes() == intact
 
 
-def with_manifest(content):
-    entry, buffer = tarfile.TarInfo("manifest.json"), io.BytesIO()
+def tar_of(name, content):
+    entry, buffer = tarfile.TarInfo(name), io.BytesIO()
     entry.size = len(content)
     with tarfile.open(fileobj=buffer, mode="w") as tar:
         tar.addfile(entry, io.BytesIO(content))
@@ -101,8 +102,8 @@ def with_manifest(content):
         (lambda archive: archive, False),
         (lambda archive: archive.replace(b"files", b"\0" * 5), True),
         (lambda archive: archive[:2000], True),
-        (lambda _: with_manifest(b"7"), True),
-        (lambda _: with_manifest(b'[{"RepoTags": [null]}]'), True),
+        (lambda _: tar_of("manifest.json", b"7"), True),
+        (lambda _: tar_of("manifest.json", b'[{"RepoTags": [null]}]'), True),
     ],
     ids=["intact", "layer", "cut short", "manifest", "tag"],
 )
@@ -116,3 +117,22 @@ def test_a_damaged_base_is_made_again(monkeypatch, folder, tmp_path, change, rem
     monkeypatch.setattr(base, "_make", lambda *_: "new:1")
     empty = SimpleNamespace(inspect_image=lambda _: None, run=lambda *_: None)
     assert base.local_base(Network(), engine=empty) == f"docker-image://{'new:1' if remade else tag}"
+
+
+@pytest.mark.parametrize("has_fixes", [True, False])
+def test_a_stored_base_without_security_fixes_is_never_used(monkeypatch, folder, tmp_path, has_fixes):
+    main_only = Network(debian_mirror="http://example.com/debian-security")
+    both = Network(debian_mirror=main_only.debian_mirror, debian_security_mirror="http://example.org")
+    text = debian.sources(both, debian.SUITE)
+    stored = text if has_fixes else text.partition("\n\n")[0]
+    (tmp_path / "root.tar").write_bytes(tar_of("./etc/apt/sources.list.d/debian.sources", stored.encode()))
+    archive = folder / "base/slim.tar"
+    archive.parent.mkdir()
+    tag = base.write_archive(tmp_path / "root.tar", archive)
+    monkeypatch.setattr(debian, "usable", lambda: True)
+    holding_it = SimpleNamespace(inspect_image=lambda _: {"Id": "x"})
+    if not has_fixes:
+        with pytest.raises(ToolError, match="Set DEBIAN_SECURITY_MIRROR"):
+            base.local_base(main_only, engine=holding_it)
+    monkeypatch.setattr(base, "_make", lambda *_: "new:1")
+    assert base.local_base(both, engine=holding_it) == f"docker-image://{tag if has_fixes else 'new:1'}"
