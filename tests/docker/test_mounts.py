@@ -52,12 +52,21 @@ def test_a_patched_module_at_the_official_images_path(run, tmp_path):
     patch.write_text("print('patched')")
     patch.chmod(0o644)
     ignored = run(mounts=bind(patch, f"{OFFICIAL}/vllm/logger.py"))
+    assert (ignored.code, ignored.stdout) == (78, "")
     (advised,) = re.findall(
         rf"{OFFICIAL}/vllm/logger.py is not used.*\n.*mount it at (\S+)", findings(ignored)
     )
     assert advised == f"{SITE}/vllm/logger.py"
     fixed = run(mounts=bind(patch, advised), environment={"STAND_IN_CODE": "import vllm.logger"})
     assert (fixed.stdout.splitlines()[-1], findings(fixed)) == ("patched", "")
+
+
+def test_a_patched_module_that_was_copied_to_the_official_images_path(containers, session_containers, image):
+    steps = f"COPY logger.py {OFFICIAL}/vllm/"
+    patched = containers.derive(stand_in_image(session_containers, image), steps, {"logger.py": ""})
+    refused = containers.run(patched, ["a/model", FITS], shm_size="1g")
+    assert (refused.code, refused.stdout) == (78, "")
+    assert f"error: {OFFICIAL}/vllm is not used" in findings(refused)
 
 
 def test_a_cache_variable_under_root(run):

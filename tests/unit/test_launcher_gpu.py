@@ -101,6 +101,14 @@ def test_only_recompiled_gpu_code_binds_the_image_to_its_gpus(host, tmp_path, co
     assert_outcome(list(check_gpu.gpu(attempt._replace(site=str(tmp_path)))), expected)
 
 
+@pytest.mark.parametrize(("second", "fatal"), [((7, 0), True), ((8, 0), False)])
+def test_the_start_stops_when_no_gpu_has_kernels(check, host, monkeypatch, second, fatal):
+    found = driver.ask({"LD_LIBRARY_PATH": str(host / "driver"), "STAND_IN_GPU": "70"}, driver.LIBRARY)
+    two = found._replace(gpus=(found.gpus[0], found.gpus[0]._replace(capability=second)))
+    monkeypatch.setattr(driver, "ask", lambda *_: two)
+    assert {finding.fatal for finding in check({})} == {fatal}
+
+
 def test_libraries_that_are_too_old_are_no_way_out(tmp_path):
     (tmp_path / "libcuda.so.1").symlink_to(compile_driver(tmp_path / "libcuda.so.580.65.06"))
     environ = {compat.PATH_VARIABLE: str(tmp_path)}

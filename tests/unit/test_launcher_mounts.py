@@ -11,6 +11,7 @@ from vllm_tools.launcher import caches, check_model, check_mounts, check_storage
 from vllm_tools.launcher.findings import MIB
 
 OFFICIAL = "/usr/local/lib/python3.12/dist-packages"
+SYSTEM = "/usr/local/lib/python3.13/dist-packages"
 OFFICIAL_CPU = "/opt/venv/lib/python3.12/site-packages"
 
 
@@ -48,24 +49,44 @@ def test_unused_mounts(tmp_path, mount, uid, environ, expected):
 @pytest.mark.parametrize(
     ("file", "mount", "expected"),
     [
-        (
-            f"{OFFICIAL}/vllm/logger.py",
-            f"{OFFICIAL}/vllm/logger.py",
-            f"warning: {SITE}/vllm/logger.py instead",
-        ),
-        (f"{OFFICIAL_CPU}/vllm/a/b.py", f"{OFFICIAL_CPU}/vllm/a", f"warning: {SITE}/vllm/a instead"),
-        (f"{OFFICIAL}/plugin/a.py", f"{OFFICIAL}/plugin", f"warning: {SITE}/plugin instead"),
-        (f"{OFFICIAL}/vllm/logger.py", "/data", f"warning: {OFFICIAL}/vllm is not used"),
-        (f"{OFFICIAL}/vllm/logger.py", OFFICIAL, f"warning: {OFFICIAL}/vllm is not used"),
-        ("/usr/local/lib/python3.13/dist-packages/awscli/a.py", "/data", None),
+        (f"{OFFICIAL}/vllm/logger.py", f"{OFFICIAL}/vllm/logger.py", f"error: {SITE}/vllm/logger.py instead"),
+        (f"{OFFICIAL_CPU}/vllm/a/b.py", f"{OFFICIAL_CPU}/vllm/a", f"error: {SITE}/vllm/a instead"),
+        (f"{OFFICIAL}/plugin/a.py", f"{OFFICIAL}/plugin", f"error: {SITE}/plugin instead"),
+        (f"{OFFICIAL}/plugin.py", "/data", f"error: {SITE}/plugin.py instead"),
+        (f"{OFFICIAL}/vllm/logger.py", "/data", f"error: {OFFICIAL}/vllm is not used"),
+        (f"{OFFICIAL}/vllm/logger.py", OFFICIAL, f"error: {OFFICIAL}/vllm is not used"),
+        (f"{OFFICIAL}/__pycache__/a.pyc", OFFICIAL, None),
+        (f"{SYSTEM}/vllm/logger.py", "/data", f"error: {SYSTEM}/vllm is not used"),
+        (f"{SYSTEM}/transformers/a.py", "/data", f"error: {SYSTEM}/transformers is not used"),
+        (f"{SYSTEM}/plugin/a.py", f"{SYSTEM}/plugin", f"error: {SITE}/plugin instead"),
+        (f"{SYSTEM}/awscli/a.py", "/data", None),
+        (f"{SYSTEM}/yaml/__init__.py", "/data", None),
         (f"{SITE}/vllm/logger.py", f"{SITE}/vllm/logger.py", None),
     ],
 )
-def test_modules_at_the_official_images_path(tmp_path, file, mount, expected):
-    attempt = configured(machine(tmp_path, {file: "", f"{SITE}/vllm/__init__.py": ""}, [mount]))
+def test_modules_at_the_official_images_path(tmp_path, monkeypatch, file, mount, expected):
+    monkeypatch.setattr(check_mounts, "_SYSTEM_FOLDER", SYSTEM)
+    files = {f"{SITE}/{name}/__init__.py": "" for name in ("vllm", "transformers", "yaml")}
+    files[f"{SYSTEM}/pyyaml-6.dist-info/RECORD"] = "yaml/__init__.py,,\n"
+    attempt = configured(machine(tmp_path, files | {file: ""}, [mount]))
     assert_outcome(check_mounts.misplaced_modules(attempt), expected)
-    on_pythonpath = attempt._replace(import_path=(f"{tmp_path}{OFFICIAL}", f"{tmp_path}{OFFICIAL_CPU}"))
-    assert_outcome(check_mounts.misplaced_modules(on_pythonpath), None)
+
+
+@pytest.mark.parametrize(
+    ("file", "expected"),
+    [("vllm/logger.py", "error: vllm is not used"), ("vllm/__init__.py", None), ("plugin/a.py", None)],
+)
+def test_pythonpath_makes_whole_packages_count_and_not_parts(tmp_path, file, expected):
+    attempt = configured(machine(tmp_path, {f"{OFFICIAL}/{file}": "", f"{SITE}/vllm/__init__.py": ""}))
+    attempt = attempt._replace(import_path=(f"{tmp_path}{OFFICIAL}",))
+    assert_outcome(check_mounts.misplaced_modules(attempt), expected)
+
+
+def test_a_link_from_the_official_path_to_the_real_one_works(tmp_path):
+    attempt = configured(machine(tmp_path, {f"{SITE}/vllm/__init__.py": ""}))
+    (tmp_path / OFFICIAL[1:]).parent.mkdir(parents=True)
+    (tmp_path / OFFICIAL[1:]).symlink_to(attempt.site)
+    assert_outcome(check_mounts.misplaced_modules(attempt), None)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The launcher warns when the server would import another copy of a protected package."""
+"""The launcher stops when the server would import another copy of a protected package."""
 
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -17,10 +17,10 @@ EXTENSION = EXTENSION_SUFFIXES[0]
 def findings(tmp_path, monkeypatch):
     """`deps` is on PYTHONPATH, `cwd` is the working directory, and .pth files add `early` and `late`."""
 
-    def findings(*files):
+    def findings(*files, **environ):
         system = machine(tmp_path, dict.fromkeys([*(f"site/{name}" for name in INSTALLED), *files], ""))
         attempt = start(
-            system, environ={"PYTHONPATH": f"{tmp_path}/deps"}, left_out={"triton": "it is generic"}
+            system, environ={"PYTHONPATH": f"{tmp_path}/deps"} | environ, left_out={"triton": "it is generic"}
         )
         first = (f"{tmp_path}/cwd", f"{tmp_path}/deps")
         with monkeypatch.context() as patch:
@@ -36,17 +36,17 @@ def findings(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("file", "expected"),
     [
-        ("deps/torch/__init__.py", "warning: deps out of PYTHONPATH"),
-        ("deps/torch.py", "warning: deps out of PYTHONPATH"),
-        ("cwd/torch/__init__.py", "warning: another working directory"),
-        ("early/torch/__init__.py", "warning: the .pth file"),
-        (f"site/torch/__init__{EXTENSION}", "warning: remove that copy."),
-        (f"site/torch/hub{EXTENSION}", "warning: import torch.hub from"),
-        ("deps/triton/__init__.py", "warning: built without it: it is generic"),
-        ("late/triton/__init__.py", "warning: the .pth file"),
-        ("site/triton.py", "warning: built without it"),
-        ("deps/nvidia/cudnn/lib.so", "warning: import nvidia.cudnn from"),
-        ("deps/nvidia/__init__.py", "warning: import nvidia from"),
+        ("deps/torch/__init__.py", "error: deps out of PYTHONPATH"),
+        ("deps/torch.py", "error: deps out of PYTHONPATH"),
+        ("cwd/torch/__init__.py", "error: another working directory"),
+        ("early/torch/__init__.py", "error: the .pth file"),
+        (f"site/torch/__init__{EXTENSION}", "error: remove that copy."),
+        (f"site/torch/hub{EXTENSION}", "error: import torch.hub from"),
+        ("deps/triton/__init__.py", "error: built without it: it is generic"),
+        ("late/triton/__init__.py", "error: the .pth file"),
+        ("site/triton.py", "error: built without it"),
+        ("deps/nvidia/cudnn/lib.so", "error: import nvidia.cudnn from"),
+        ("deps/nvidia/__init__.py", "error: import nvidia from"),
         ("deps/nvidia/dali/__init__.py", None),
         ("late/torch/__init__.py", None),
         ("cwd/torch/notes.txt", None),
@@ -57,6 +57,14 @@ def findings(tmp_path, monkeypatch):
 )
 def test_another_copy(findings, file, expected):
     assert_outcome(findings(file), expected)
+
+
+@pytest.mark.parametrize("file", ["deps/torch/__init__.py", "deps/triton.py", "deps/nvidia/cudnn/lib.so"])
+def test_the_waiver_that_the_error_names_lets_the_server_start(findings, file):
+    (finding,) = findings(file)
+    path = finding.fix.removesuffix(" to GATE_WAIVE.").split()[-1]
+    assert_outcome(findings(file, GATE_WAIVE=f"other/*, {path}"), "warning: Python will import")
+    assert_outcome(findings(file, GATE_WAIVE="other/*"), "error: Python will import")
 
 
 def test_both_copies_are_named(findings, tmp_path):

@@ -115,7 +115,7 @@ def _kernels(start: Start, found: Driver, gpu: Gpu) -> Iterator[Finding]:
         yield Finding(
             f"vLLM has no kernels for the {gpu}.",
             "use another GPU, or leave this one out with CUDA_VISIBLE_DEVICES.",
-            fatal=len(found.gpus) == 1,
+            fatal=not any(inventory.has_code(code, each.capability) for each in found.gpus),
         )
 
 

@@ -2,7 +2,9 @@
 
 import glob
 import os
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from vllm_tools.launcher import caches, check_storage
 from vllm_tools.launcher.findings import Finding, Start
@@ -25,6 +27,8 @@ _COMPILE_CACHES = (
 _INDUCTOR_CACHE = "/tmp/torchinductor_"
 # The official CUDA image installs into the system's Python, and the CPU image into another Python version.
 _PACKAGE_FOLDERS = ("/usr/local/lib/python3*/*-packages", f"{VENV}/lib/python3*/site-packages")
+_SYSTEM_FOLDER = f"/usr/local/lib/python3.{sys.version_info.minor}/dist-packages"
+_SHOWN = 5
 
 
 def unused_mounts(start: Start) -> Iterator[Finding]:
@@ -66,24 +70,45 @@ def _is_compile_cache(mount: str) -> bool:
 
 
 def misplaced_modules(start: Start) -> Iterator[Finding]:
-    root, mounts = start.system.root, start.system.mount_points()
+    """A hotfix or a plugin that the server would run without."""
+    root = start.system.root
     for pattern in _PACKAGE_FOLDERS:
         for found in sorted(glob.glob(glob.escape(root) + pattern)):
-            if found == start.site or found in start.import_path or not os.access(found, os.R_OK):
-                continue
             folder = found.removeprefix(root)
-            mounted = sorted(mount for mount in mounts if within(mount, folder) and mount != folder)
-            for mount in mounted:
-                yield Finding(
-                    f"The mount at {mount} is not used: this image's Python does not read {folder}.",
-                    f"mount it at {start.site}{mount.removeprefix(folder)} instead.",
-                )
-            # A Dockerfile's COPY, or a mount of the whole folder. Other names may be for the system's Python.
-            for name in sorted(set(os.listdir(found)) - {"__pycache__"}):
-                path = f"{folder}/{name}"
-                if os.path.exists(f"{start.site}/{name}") and not any(within(m, path) for m in mounted):
+            if os.path.realpath(found) == os.path.realpath(start.site):
+                continue
+            mounts = sorted(mount for mount in start.system.mount_points() if within(mount, folder))
+            for name in _unread(start, found, mounts)[:_SHOWN]:
+                entry = f"{folder}/{name}".rstrip("/")
+                for path in [mount for mount in mounts if within(mount, entry)] or [entry]:
                     yield Finding(
-                        f"{path} is not used: this image's Python does not read {folder}.",
-                        f"copy or mount those files into {start.site}/{name} instead.",
+                        f"{path} is not used: vLLM's packages are in {start.site}, so it would run without it.",
+                        f"{'mount it at' if path in mounts else 'copy or mount it to'} "
+                        f"{start.site}{path.removeprefix(folder)} instead.",
+                        fatal=True,
                     )
-                    break
+
+
+def _unread(start: Start, found: str, mounts: list[str]) -> list[str]:
+    """The names in a package folder that are meant for the server, and that it will not import."""
+    if not os.access(found, os.R_OK | os.X_OK):
+        return [""]
+    names = sorted(set(os.listdir(found)) - {"__pycache__", "lost+found"})
+    if found in start.import_path:
+        # Python does not lay a part of a package over the installed one.
+        parts = [name for name in names if not os.path.exists(f"{found}/{name}/__init__.py")]
+        return [name for name in parts if os.path.exists(f"{start.site}/{name}/__init__.py")]
+    if found != start.system.root + _SYSTEM_FOLDER:
+        return names
+    # The system's Python reads this one, so it may hold packages that were installed for a tool.
+    records = (record.read_bytes() for record in Path(found).glob("*.dist-info/RECORD"))
+    installed = {
+        os.fsdecode(row).split(",")[0].split("/")[0] for text in records for row in text.splitlines()
+    }
+    return [
+        name
+        for name in names
+        if name == "vllm"
+        or any(within(mount, f"{_SYSTEM_FOLDER}/{name}") for mount in mounts)
+        or (name not in installed and os.path.exists(f"{start.site}/{name}"))
+    ]

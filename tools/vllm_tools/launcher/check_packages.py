@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,14 +33,14 @@ def shadowed_packages(start: Start) -> Iterator[Finding]:
     for name in sorted(filter(str.isidentifier, modules)):
         if name not in _NAMESPACES and not protected.is_protected(name, start.image):
             continue
-        spec = _find(name, start.import_path)
+        spec = find_module(name, start.import_path)
         if spec and name in _NAMESPACES:
             yield from _shadowed_namespace(start, spec)
         elif spec and spec.origin:
             own = f"{start.site}/{name}/__init__.py"
             if not os.path.exists(own):
                 # An editable install, as in vllm-dev, is wherever Python finds it unaided.
-                editable = any(entry.startswith(f"{name}-") for entry in installed) and _find(name, ())
+                editable = any(entry.startswith(f"{name}-") for entry in installed) and find_module(name, ())
                 own = (editable and editable.origin) or ""
             if not own or os.path.realpath(spec.origin) != os.path.realpath(own):
                 yield _shadowed(start, name, spec.origin, own)
@@ -86,10 +87,16 @@ def _shadowed(start: Start, module: str, found: str, own: str) -> Finding:
         other = ", or start the server from another working directory"
     else:
         other = "" if within(found, start.site) else f", or the .pth file in {start.site} that leads to it"
-    return Finding(cause, f"remove that copy{other}.")
+    # The gate's variable, with its paths. A checkout of vLLM may come first without it: that is a way to patch.
+    path = own.removeprefix(f"{start.site}/") or f"{module}/__init__.py"
+    waived = any(fnmatchcase(path, glob.strip()) for glob in start.environ.get("GATE_WAIVE", "").split(","))
+    if waived or (module == "vllm" and not within(found, start.site)):
+        return Finding(cause, f"unless that is meant, remove that copy{other}.")
+    return Finding(cause, f"remove that copy{other}. To keep it, add {path} to GATE_WAIVE.", fatal=True)
 
 
-def _find(name: str, first: tuple[str, ...]) -> ModuleSpec | None:
+def find_module(name: str, first: tuple[str, ...]) -> ModuleSpec | None:
+    """Where Python finds it, with these folders in front of its own."""
     before = sys.path[:]
     sys.path[:0] = first
     try:

@@ -1,0 +1,28 @@
+"""A KV connector that cannot work stops the start, before the model is loaded."""
+
+import pytest
+
+from support.launcher import assert_outcome, machine, start
+from vllm_tools.launcher.check_connectors import kv_connectors
+
+NIXL = "--kv-transfer-config.kv_connector=NixlConnector"
+
+
+@pytest.mark.parametrize(
+    ("words", "files", "expected"),
+    [
+        (NIXL, [], "error: --extra nixl"),
+        (NIXL, ["site/nixl.py"], None),
+        (NIXL, ["editable/nixl.py"], None),
+        (f"{NIXL} --kv-transfer-config.kv_connector_module_path=mine", [], "warning: --extra nixl"),
+        (
+            "--kv-transfer-config.kv_connector=LMCacheConnectorV1",
+            ["site/lmcache.py", "site/opentelemetry_sdk-1.35.0.dist-info/RECORD"],
+            "error: set OTEL_PYTHON_LOGGER_PROVIDER",
+        ),
+    ],
+)
+def test_a_connector_needs_its_package(tmp_path, monkeypatch, words, files, expected):
+    attempt = start(machine(tmp_path, dict.fromkeys(files, "")), words)._replace(site=f"{tmp_path}/site")
+    monkeypatch.syspath_prepend(tmp_path / "editable")
+    assert_outcome(kv_connectors(attempt), expected)
