@@ -58,6 +58,11 @@ def test_printing_changes_no_later_build(monkeypatch, folder, capsys):
     assert list(folder.iterdir()) == []
 
 
+def test_a_wheelhouse_without_wheels_is_refused(tmp_path):
+    with pytest.raises(ToolError, match="holds no wheel"):
+        build.print_commands(Request(sources="pypi", wheelhouse=tmp_path))
+
+
 def test_a_refresh_is_kept_for_later_builds():
     assert state.refresh_stamp(renew=False) is None
     assert state.refresh_stamp(renew=True) == state.refresh_stamp(renew=False)

@@ -15,7 +15,7 @@ from vllm_images.build import buildx
 from vllm_images.build.disk import GB, check_disk
 from vllm_images.build.failures import explain_failure
 from vllm_images.build.progress import follow
-from vllm_images.build.recipe import Recipe, make_recipe, wheelhouse_warnings
+from vllm_images.build.recipe import Recipe, make_recipe
 from vllm_images.build.request import Request
 from vllm_images.build.summary import compiled_limits, driver_limits, exported_wheel, limits
 from vllm_images.engine import Engine, connect, endpoint, image_size, is_remote, labels_of
@@ -37,8 +37,12 @@ def _first_recipe(request: Request, remember: bool = True) -> Recipe:
     if request.model:
         request = replace(request, model=models.resolved(request.model, network))
     recipe = make_recipe(request, network, platform.machine(), remember=remember)
-    for warning in wheelhouse_warnings(request.wheelhouse) if request.wheelhouse else ():
-        ui.warn(warning)
+    if request.wheelhouse and not any(request.wheelhouse.glob("[!.]*.whl")):
+        raise ToolError(
+            f"--wheelhouse {request.wheelhouse} holds no wheel.",
+            "Put your wheels there, or leave the option out.",
+            code="bad-wheelhouse",
+        )
     return recipe
 
 
