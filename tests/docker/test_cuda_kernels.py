@@ -222,7 +222,6 @@ def test_an_ordinary_user_rebuilds_a_mounted_checkout_with_a_mounted_cutlass(
     tiny_dev, tiny, containers, tmp_path
 ):
     checkout, user = shutil.copytree(tiny.tree, tmp_path / "my vllm"), os.getuid() or 1234
-    (checkout / "cmake/external_projects/attention.cmake").write_text("# another pin\n")
     for path in (checkout, *checkout.rglob("*")):
         shutil.chown(path, user)
     volumes = {
@@ -232,7 +231,6 @@ def test_an_ordinary_user_rebuilds_a_mounted_checkout_with_a_mounted_cutlass(
     script = f"vllm-rebuild --gpu l4 --all; {answer(MAIN)}"
     result = shell(containers, tiny_dev, script, volumes=volumes, user=f"{user}:{user}")
     assert result.stdout.endswith("answer 7\n"), result.output
-    assert "external projects stay the image's" in result.stdout
 
 
 @slow

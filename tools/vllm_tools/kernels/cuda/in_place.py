@@ -30,9 +30,16 @@ def _gpus(named: list[str], build: Path) -> list[Target]:
     return gpus
 
 
-def _say_what_stays(source: Path) -> None:
-    if changed := external.changed(IMAGES_SOURCE, source):
-        print(f"note: external projects stay the image's, whatever your changes to {tree.listed(changed)}.")
+def _refuse_external_changes(source: Path) -> None:
+    if IMAGES_SOURCE.is_dir() and (changed := external.changed(IMAGES_SOURCE, source)):
+        raise ToolError(
+            f"your changes to {tree.listed(changed)} belong to an external project, which is not compiled here",
+            f"copy those files back from {IMAGES_SOURCE}, or build the image from a wheel that has your changes",
+            code="external-project-changed",
+        )
+
+
+def _compare_cutlass(source: Path) -> None:
     used, pinned = cutlass.version(cutlass_for(source)[0]), cutlass.pinned(source)
     if used != pinned:
         print(
@@ -60,10 +67,11 @@ def check(source: Path, build: Path, named: list[str], file: Path) -> None:
 
 
 def rebuild(source: Path, build: Path, prefix: Path, named: list[str], everything: bool) -> None:
+    _refuse_external_changes(source)
     gpus = _gpus(named, build)
     cmake = project(source, build, gpus)
     cmake.configure()
-    _say_what_stays(source)
+    _compare_cutlass(source)
     extensions = cmake.extensions()
     if IMAGES_SOURCE.is_dir() and not everything:
         wanted = _out_of_date(cmake, prefix, gpus)
