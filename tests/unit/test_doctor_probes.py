@@ -8,7 +8,7 @@ import pytest
 
 from vllm_tools import cuda_home
 from vllm_tools.doctor.context import Context
-from vllm_tools.doctor.probes import libraries, mxfp4, nvcc, triton_backend, vllm_op
+from vllm_tools.doctor.probes import cublas, libraries, mxfp4, nvcc, triton_backend, vllm_op
 from vllm_tools.doctor.probes.compiler import CompileError
 
 needs_gcc = pytest.mark.skipif(
@@ -36,6 +36,28 @@ def library(path, source="int f(void) { return 1; }", *flags):
 
 def user_of(needed, path):
     return library(path, "int f(void); int g(void) { return f(); }", needed)
+
+
+@needs_gcc
+@pytest.mark.parametrize(
+    ("device", "version", "status"),
+    [("cuda", "13, 1, 1", "fault"), ("cuda", "13, 8, 2", "ok"), ("cpu", "13, 1, 1", "skipped")],
+)
+def test_the_cublas_that_torch_links_is_judged_though_no_wheel_holds_it(
+    tmp_path, monkeypatch, device, version, status
+):
+    source = (
+        f"int cublasGetProperty(int which, int *value) {{ *value = (int[]){{{version}}}[which]; return 0; }}"
+    )
+    system = library(tmp_path / "a toolkit/libcublas.so.13", source)
+    flags = ("-Wl,--no-as-needed", system, f"-Wl,-rpath,{system.parent}")
+    library(tmp_path / "torch/libtorch_cuda.so", "", *flags)
+    monkeypatch.syspath_prepend(tmp_path)
+    (finding,) = cublas.probe(Context("0.35.0", device, False, str(tmp_path)))
+    assert finding.status == status
+    assert (f"{system} is 13.1.1, in the faulty range >=12.8.3,<13.6.3" in finding.details) == (
+        status == "fault"
+    )
 
 
 @needs_gcc

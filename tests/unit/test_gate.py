@@ -14,7 +14,7 @@ import pytest
 import vllm_tools
 from support.wheels import make_wheel
 from vllm_images.paths import CONTEXT
-from vllm_tools.gate import run_checks
+from vllm_tools.gate import cublas, run_checks
 from vllm_tools.gate.environment import Environment
 
 TRITON_URL = "https://example.com/v1/triton-3.8.0%2Bcpu-cp312-abi3-linux_x86_64.whl"
@@ -223,6 +223,39 @@ def test_left_out_on_purpose(image):
     assert "openai-harmony" in image.only_fault("dependencies")
     image.facts["left_out"] = {"openai-harmony": "overwrites oss-harmony"}
     assert image.faults() == {}
+
+
+def test_only_cublas_and_nccl_of_a_cuda_image_may_be_newer_than_their_pins(image):
+    image.install("torch", "2.0", requires=["cuda-toolkit[cublas]", "nvidia-nccl-cu13==2.30.7"])
+    image.install("cuda-toolkit", requires=['nvidia-cublas==13.1.1.3.*; extra == "cublas"'])
+    image.install("nvidia-cublas", "13.8.2.12")
+    image.install("nvidia-nccl-cu13", "2.31.2")
+    assert "2 unmet requirements" in image.only_fault("dependencies")
+    image.facts["device"] = "cuda"
+    finding = image.findings()["dependencies"]
+    assert finding.status == "ok"
+    assert "nvidia-cublas 13.8.2.12, nvidia-nccl-cu13 2.31.2" in finding.summary
+    image.install("experts", requires=["nvidia-nccl-cu13>=2.32"])
+    assert image.faults()["dependencies"].splitlines()[1:] == [
+        "experts 1.0 needs nvidia-nccl-cu13>=2.32, and 2.31.2 is installed"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("vllm", "name", "version", "expected"),
+    [
+        ("0.35.0", "nvidia-cublas", "13.1.1.3", ["warning"]),
+        ("0.35.0", "nvidia-cublas-cu12", "12.8.4.1", ["warning"]),
+        ("0.35.0", "nvidia-cublas", "13.8.2.12", ["ok"]),
+        ("0.35.0+cpu", "nvidia-cublas", "13.1.1.3", []),
+    ],
+)
+def test_a_faulty_cublas_is_named_where_vllm_uses_it(image, vllm, name, version, expected):
+    image.install("vllm", vllm)
+    image.install(name, version)
+    findings = cublas.check(Environment([image.site], image.root / "image.json", image.root / "lock"))
+    assert [finding.status for finding in findings] == expected
+    assert (">=12.8.3,<13.6.3" in str(findings)) == (expected == ["warning"])
 
 
 def test_a_url_requirement_is_met_by_its_version_or_by_the_wheelhouse(image):

@@ -9,7 +9,7 @@ import pytest
 from vllm_images import paths
 from vllm_images.lock import inputs, reqfile
 from vllm_images.lock.model import ALL_GROUPS, GROUPS, ON_TOP, ROWS, versions
-from vllm_tools.spec import requirements
+from vllm_tools.spec import libraries, requirements
 from vllm_tools.spec.devices import TORCH_FAMILY
 
 ROOT = paths.CONTEXT / "requirements"
@@ -45,7 +45,8 @@ def record(release):
 
 def gpu_stack(release, row):
     found = versions(pins(release, row, "x86_64", "runtime"))
-    return {(n, v) for n, v in found.items() if n == "torch" or n.startswith(("cuda-", "nvidia-"))}
+    stack = (n for n in found if n == "torch" or n.startswith(("cuda-", "nvidia-")))
+    return {(name, found[name]) for name in stack if not libraries.is_overridden(name)}
 
 
 @each_release
@@ -96,12 +97,20 @@ def test_the_cpu_rows_differ_only_in_what_torch_brings(release):
 
 
 @each_release
-def test_cpu_and_cuda_images_can_share_the_torch_and_nvidia_layers(release):
+def test_cpu_and_cuda_images_have_one_torch_and_differ_in_no_other_nvidia_library(release):
     assert gpu_stack(release, "cpu-pypi") <= gpu_stack(release, "cuda")
 
 
-def test_so_can_the_two_default_images():
+def test_so_do_the_two_default_images():
     assert gpu_stack("0.33.0", "cpu-pypi") <= gpu_stack("0.35.0", "cuda")
+
+
+@each_release
+@pytest.mark.parametrize("arch", ["x86_64", "aarch64"])
+def test_a_cuda_lock_has_the_fixed_cublas_and_the_nccl_of_vllms_image(release, arch):
+    locked = versions(pins(release, "cuda", arch, "runtime"))
+    assert not libraries.faulty_range(locked["nvidia-cublas"])
+    assert locked["nvidia-nccl-cu13"] == "2.31.2"
 
 
 @each_release

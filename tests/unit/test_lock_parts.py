@@ -70,7 +70,11 @@ def test_unreadable_requirement_files_are_named(data, message):
 )
 def test_a_tree_that_cannot_be_locked_is_refused(changes, message):
     with pytest.raises(ToolError, match=message):
-        inputs.requirements(tree(changes), "cpu", "x86_64")
+        [
+            inputs.from_pypi(e)
+            for found in inputs.entries(tree(changes), "cpu", "x86_64").values()
+            for e in found
+        ]
 
 
 @pytest.mark.parametrize(

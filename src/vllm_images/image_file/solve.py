@@ -2,9 +2,9 @@
 
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 from vllm_images.image_file import metadata
 from vllm_images.image_file.packages import Package
 from vllm_images.image_file.wanted import Wanted, unprotected
-from vllm_images.lock import inputs, upgrade
+from vllm_images.lock import inputs, libraries, upgrade
 from vllm_images.lock.model import VLLM_EXTRAS, Pins, public, versions
 from vllm_images.lock.resolver import NoSolution, Resolver, exact
 from vllm_images.lock.tree import Tree
@@ -25,6 +25,7 @@ from vllm_tools.errors import ToolError
 from vllm_tools.facts import Facts
 from vllm_tools.spec import extras
 from vllm_tools.spec.devices import Variant
+from vllm_tools.spec.libraries import PINNED_BY
 from vllm_tools.spec.platform import image_environment
 from vllm_tools.spec.requirements import Entry
 
@@ -46,6 +47,7 @@ class Problem:
     packages: dict[str, Package]
     resolver: Resolver
     scratch: Path
+    _published: dict[str, list[Requirement]] = field(default_factory=dict)
 
     @cached_property
     def extras(self) -> list[str]:
@@ -114,7 +116,8 @@ class Problem:
     def entries(self) -> list[Entry]:
         """Every direct requirement, for saying what holds a pin."""
         of_vllm = [entry for group in self.wanted.groups for entry in self._vllm_entries(group)]
-        return [*of_vllm, *self.own_entries, *self.wanted.entries, *self.wanted.overrides]
+        fixes = libraries.entries(self._raised_in_stock)
+        return [*of_vllm, *self.own_entries, *fixes, *self.wanted.entries, *self.wanted.overrides]
 
     def _refuse_protected(self) -> None:
         for entry in (*self.wanted.entries, *self.wanted.overrides):
@@ -134,8 +137,32 @@ class Problem:
             cause = f"{entry.where} asks for {entry.requirement}, and {name} is protected"
             raise ToolError(f"{cause}: {protected.reason(name, self.facts)}.", fix, code="protected-package")
 
+    def _raised(self, pins: Pins) -> dict[str, str]:
+        """The least versions that replace the pins of this torch, unless the file has chosen its own."""
+        if self.variant.device != "cuda" or "torch" not in pins:
+            return {}
+        own = self.packages.get("torch")
+        torch = own.requirement if own else f"torch=={pins['torch'].version}"
+        chosen = {*self.packages, *(entry.name for entry in self.wanted.overrides)}
+        return libraries.raised(self.tree, self.resolver, [torch], [*self.excluded, *chosen - set(PINNED_BY)])
+
+    @cached_property
+    def _raised_in_stock(self) -> dict[str, str]:
+        return self._raised(self.stock)
+
     def _attempt(self, *more: str) -> Pins:
-        guarded = {name: pin for name, pin in self.stock.items() if self.is_guarded(name)}
+        """Another torch has other pins, so other libraries may need to be raised."""
+        pins = self._attempt_with(self._raised_in_stock, more)
+        if "torch" in pins and not self._is_stock("torch", pins["torch"].version):
+            return self._attempt_with(self._raised(pins), more)
+        return pins
+
+    def _attempt_with(self, raised: dict[str, str], more: Sequence[str]) -> Pins:
+        stock = versions(self.stock) | libraries.preferred(raised, versions(self.stock))
+        guarded = {name: stock[name] for name in self.stock if self.is_guarded(name)}
+        preferred = guarded | self.preferred
+        preferred |= libraries.preferred(raised, stock | preferred, self.upgrades)
+        direct = [*self.own_entries, *libraries.entries(raised)]
         # Another torch, or another vLLM, brings the versions of the protected packages that it needs.
         follows = "vllm" in self.packages or not self.is_guarded("torch")
         local = [each.requirement for name, each in self.packages.items() if name not in ("vllm", "triton")]
@@ -144,15 +171,15 @@ class Problem:
         kept = self.stock.keys() - self.packages.keys() - (guarded.keys() if follows else set())
         return self.resolver.resolve(
             {
-                "runtime": [self.vllm[1], *(str(entry.requirement) for entry in self.own_entries)],
+                "runtime": [self.vllm[1], *(str(entry.requirement) for entry in direct)],
                 "file": [*roots, *local],
                 "stock": sorted(kept),
             },
             constraints=[*more, *(name + specifier for name, specifier in self.upgrades.items())]
-            + ([] if follows else exact(versions(guarded))),
-            preferences=versions(guarded) | self.preferred,
+            + ([] if follows else exact(guarded)),
+            preferences=preferred,
             excluded=self.excluded,
-            cut=extras.ignored_ranges(self.extras),
+            cut={**extras.ignored_ranges(self.extras), **libraries.cut(raised)},
             overrides=[str(entry.requirement) for entry in self.wanted.overrides]
             + [
                 self.packages[name].requirement
@@ -234,27 +261,52 @@ class Problem:
         if own := self.packages.get(asker):
             return own.version, metadata.wheel_requirements(own.path) if own.is_wheel else []
         version = pins[asker].version
-        return version, metadata.published_requirements(
-            self.resolver.network, asker, version, self.resolver.arch
-        )
+        if asker not in self._published:
+            network, arch = self.resolver.network, self.resolver.arch
+            self._published[asker] = metadata.published_requirements(network, asker, version, arch)
+        return version, self._published[asker]
+
+    def _in_force(
+        self, asker: str, name: str, pins: Pins, seen: Collection[str] = ()
+    ) -> Iterator[tuple[str, Requirement]]:
+        """What `asker` requires of `name`, each after a label such as "cuda-toolkit[cublas] 13.0.3"."""
+        version, requirements = self._requirements_of(asker, pins)
+        environment = image_environment(self.resolver.arch)
+        for each in (each for each in requirements if canonicalize_name(each.name) == name):
+            if asker == "vllm" or not each.marker or each.marker.evaluate(environment | {"extra": ""}):
+                yield f"{asker} {version}", each
+            elif asker not in seen:
+                for extra in self._extras_of(asker, pins, {*seen, asker}):
+                    if each.marker.evaluate(environment | {"extra": extra}):
+                        yield f"{asker}[{extra}] {version}", each
+
+    def _extras_of(self, name: str, pins: Pins, seen: Collection[str]) -> set[str]:
+        """Those that the file or another package asks for, and those that they include."""
+        asked = [entry.requirement for entry in self.entries if entry.name == name]
+        asked += [Requirement(self.packages[name].requirement)] if name in self.packages else []
+        for asker in pins[name].via & pins.keys():
+            asked += [each for _, each in self._in_force(asker, name, pins, seen)]
+        found = [extra for each in asked for extra in each.extras]
+        own = [each for each in self._requirements_of(name, pins)[1] if canonicalize_name(each.name) == name]
+        for extra in found:
+            environment = image_environment(self.resolver.arch) | {"extra": extra}
+            for each in own:
+                found += each.extras - set(found) if each.marker and each.marker.evaluate(environment) else ()
+        return set(map(canonicalize_name, found))
 
     def overrides(self, pins: Pins) -> dict[str, dict[str, Any]]:
         """For each package that is outside a declared range, or is protected and has changed: why that matters."""
         found = {}
-        environment = image_environment(self.resolver.arch)
         replaced = self.packages.keys() & self.stock.keys()
         named = {entry.name for entry in self.wanted.overrides} | replaced
         for name, pin in sorted(pins.items()):
             version = self.packages[name].version if name in self.packages else pin.version
             ranges = set()
             for asker in pin.via & {*pins, "vllm"} if name in named else ():
-                asker_version, requirements = self._requirements_of(asker, pins)
                 ranges |= {
-                    f"{asker} {asker_version} needs {name}{each.specifier}"
-                    for each in requirements
-                    if canonicalize_name(each.name) == name
-                    and (asker == "vllm" or not each.marker or each.marker.evaluate(environment))
-                    and not each.specifier.contains(version, prereleases=True)
+                    f"{label} needs {name}{each.specifier}"
+                    for label, each in self._in_force(asker, name, pins)
+                    if not each.specifier.contains(version, prereleases=True)
                     and not each.specifier.contains(self._stock_version(name, version), prereleases=True)
                     and not (name in replaced and f"=={public(version)}" in str(each.specifier))
                 }

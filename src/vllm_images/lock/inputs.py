@@ -116,10 +116,6 @@ def entries(tree: Tree, device: str, arch: str) -> dict[str, list[Entry]]:
     return {group: [entry for entry in found[group] if entry.applies_to(arch)] for group in GROUPS}
 
 
-def requirements(tree: Tree, device: str, arch: str) -> dict[str, list[str]]:
-    return {group: list(map(from_pypi, found)) for group, found in entries(tree, device, arch).items()}
-
-
 def _is_triton_cpu(entry: Entry) -> bool:
     return entry.name == "triton" and entry.requirement.url is not None
 

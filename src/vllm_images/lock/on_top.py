@@ -7,7 +7,7 @@ from vllm_tools.spec.devices import TORCH_FAMILY
 from vllm_tools.spec.platform import ARCHES
 from vllm_tools.spec.requirements import Entry
 
-from . import inputs
+from . import inputs, libraries
 from . import upgrade as upgrading
 from .model import ON_TOP, Pins, Row, versions
 from .resolver import NoSolution, Resolver, exact
@@ -76,7 +76,7 @@ class _Problem:
             constraints=[*more, *exact(versions(self.settled)), *map("".join, self.solver.upgrades.items())],
             preferences=self._preferred(),
             excluded=[*self.solver.excluded(self.row.device, self.arch, []), *extra.left_out],
-            cut=extra.ignored_ranges,
+            cut={**extra.ignored_ranges, **libraries.cut(self.solver.raised[self.row.device, self.arch])},
         )
         return _not_only_for_torch(pins, self.group)
 

@@ -11,7 +11,7 @@ from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import TORCH_FAMILY
 from vllm_tools.spec.platform import ARCHES
 
-from . import give_way, inputs
+from . import give_way, inputs, libraries
 from . import upgrade as upgrading
 from .give_way import Groups
 from .model import GROUPS, ROWS, Pins, Row, public, versions
@@ -37,6 +37,8 @@ class Solver:
     set_aside_before: frozenset[str] = frozenset()
     set_aside: set[str] = field(default_factory=set)
     """Filled by `solve`: the packages whose locked version is outside what vLLM's tests ask for."""
+    raised: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict)
+    """Filled by `solve`: for each device and architecture, the least versions that replace torch's pins."""
 
     def solve(self) -> Solution:
         """A device that has never been locked, and cannot be, is skipped while another one can."""
@@ -61,6 +63,7 @@ class Solver:
         solution: Solution = {}
         for arch in (arch for arch in ARCHES if self._rows(device, arch)):
             with ui.step(f"Resolving {device} for {arch}"):
+                self.raised[device, arch] = self._raised(device, arch)
                 tested = {} if self.upgrade_all else versions(self.tree.tested_pins(device))
                 hints = {name: version for name, version in tested.items() if name not in self.upgrades}
                 groups, cut, joint = self._relaxed_joint(device, arch, hints | chosen)
@@ -69,6 +72,13 @@ class Solver:
             if arch == ARCHES[0]:
                 chosen |= versions(joint)
         return solution
+
+    def _raised(self, device: str, arch: str) -> dict[str, str]:
+        if device != "cuda":
+            return {}
+        runtime = inputs.entries(self.tree, device, arch)["runtime"]
+        torch = [inputs.from_pypi(entry) for entry in runtime if entry.name == "torch"]
+        return libraries.raised(self.tree, Resolver(self.network, arch), torch)
 
     def _rows(self, device: str, arch: str) -> list[Row]:
         return [row for row in self.rows if row.device == device and arch in row.arches]
@@ -88,12 +98,14 @@ class Solver:
 
     def _relaxed_joint(self, device: str, arch: str, hints: dict[str, str]) -> tuple[Groups, Cut, Pins]:
         """What ships is decided first wherever an upgrade is concerned, and the tests then make do with it."""
-        groups = inputs.requirements(self.tree, device, arch)
+        direct = inputs.entries(self.tree, device, arch)
+        direct["runtime"] += libraries.entries(self.raised[device, arch])
+        groups = {group: list(map(inputs.from_pypi, found)) for group, found in direct.items()}
         free = {*self.upgrades, *self.set_aside_before}
         if not free and not self.upgrade_all:
             return groups, {}, self._joint(device, arch, groups, hints)
         earlier, for_shipping = self._earlier(device, arch), give_way.shipped_groups(groups)
-        entries = [e for group in for_shipping for e in inputs.entries(self.tree, device, arch)[group]]
+        entries = [e for group in for_shipping for e in direct[group]]
         resolver = Resolver(self.network, arch)
         try:
             shipped = versions(self._shipped(device, arch, for_shipping, hints))
@@ -113,8 +125,8 @@ class Solver:
         try:
             joint = self._joint(device, arch, loose, hints, [*exact(firm), *floors])
         except NoSolution:
-            direct = {entry.name for entry in inputs.entries(self.tree, device, arch)["test"]}
-            cut = dict.fromkeys(sorted((for_tests | direct) - shipped.keys()), sorted(firm))
+            named = {entry.name for entry in direct["test"]}
+            cut = dict.fromkeys(sorted((for_tests | named) - shipped.keys()), sorted(firm))
             joint = self._joint(device, arch, loose, hints, exact(firm), cut)
             self.set_aside.update(name for name in firm if name in free or firm[name] != earlier.get(name))
         self.set_aside.update(give_way.unmet(groups, versions(joint)))
@@ -148,6 +160,8 @@ class Solver:
         """The requirements of `groups` at once. Earlier pins, ours and then vLLM's, are only preferences."""
         earlier = {} if self.upgrade_all else self._earlier(device, arch)
         kept = {name: version for name, version in earlier.items() if name not in self.upgrades}
+        raised = self.raised[device, arch]
+        kept |= libraries.preferred(raised, self._earlier(device, arch), self.upgrades)
         constraints = [*more, *(name + specifier for name, specifier in self.upgrades.items())]
         if device == "cpu":
             constraints += exact(versions(self.cpu_torch))
@@ -157,7 +171,7 @@ class Solver:
                 constraints=constraints,
                 preferences=hints | kept,
                 excluded=self.excluded(device, arch, list(groups)),
-                cut=cut,
+                cut={**cut, **libraries.cut(raised)},
             )
             joint = Resolver(self.network, arch, cache_first=True).hashed(joint)
             # vLLM tests on another Python, so a version of its choice may have no wheel for ours.
@@ -171,6 +185,8 @@ class Solver:
         available = with_earlier_hashes(
             joint | self.cpu_torch if row.cpu_torch else joint, self.kept(row, arch)
         )
+
+        cut = {**cut, **libraries.cut(self.raised[row.device, arch])}
 
         def with_bases(group: str) -> Pins:
             names = [*GROUPS[group], group]

@@ -1,9 +1,12 @@
 """What a vLLM source tree says about its requirements. Its Python files are parsed, never run."""
 
 import ast
+import re
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
 
 from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import TORCH_FAMILY
@@ -14,6 +17,8 @@ from .model import Pins
 
 _SETUP = "setup.py"
 _CPU_PLATFORM = "vllm/platforms/cpu.py"
+DOCKERFILE = "docker/Dockerfile"
+_OTHER_FILES = (_SETUP, _CPU_PLATFORM, DOCKERFILE)
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Tree:
         with tarfile.open(sdist) as archive:
             for member in archive:
                 name = member.name.partition("/")[2]
-                wanted = name.startswith("requirements/") or name in (_SETUP, _CPU_PLATFORM)
+                wanted = name.startswith("requirements/") or name in _OTHER_FILES
                 if wanted and member.isfile() and (stream := archive.extractfile(member)):
                     files[name] = stream.read()
         return cls(files)
@@ -38,7 +43,7 @@ class Tree:
                 f"{source} is not a vLLM source tree: it has no requirements/common.txt.",
                 "Name the top folder of a vLLM checkout or of an unpacked sdist.",
             )
-        found = [*(source / "requirements").rglob("*"), source / _SETUP, source / _CPU_PLATFORM]
+        found = [*(source / "requirements").rglob("*"), *(source / name for name in _OTHER_FILES)]
         return cls({f.relative_to(source).as_posix(): f.read_bytes() for f in found if f.is_file()})
 
     def entries(self, name: str) -> list[Entry]:
@@ -69,6 +74,19 @@ class Tree:
             f"vLLM's {_SETUP} does not list the extra {name!r} as plain strings.",
             "Write that entry of extras_require as a list of strings.",
         )
+
+    def docker_version(self, argument: str) -> str:
+        """The default of an argument of the CUDA Dockerfile. Empty if it has none."""
+        text = self.files.get(DOCKERFILE, b"").decode("utf-8-sig", "replace")
+        found = re.search(rf"^[ \t]*(?i:ARG)[ \t](?:[^#\n]*[ \t])?{argument}=(\S*)", text, re.MULTILINE)
+        default = found[1].strip("\"'") if found else ""
+        try:
+            return default and str(Version(default))
+        except InvalidVersion:
+            raise ToolError(
+                f"vLLM's {DOCKERFILE} sets {argument} to {default}, which is not a version.",
+                "Write a plain version there in a checkout, and lock that with --source.",
+            ) from None
 
     def requires_triton_cpu(self, named: bool = True) -> bool:
         """False only where vLLM is seen to do no more than warn on an x86 CPU without Triton.

@@ -5,7 +5,7 @@ import sys
 import time
 
 from vllm_tools.findings import Finding, counted
-from vllm_tools.gate import plan, run_checks
+from vllm_tools.gate import cublas, plan, run_checks
 from vllm_tools.gate.environment import Environment
 
 
@@ -32,7 +32,8 @@ def enforce(labels: plan.Labels | None = None) -> None:
     """Run every check, print the findings, and exit with 1 if any is a fault."""
     started = time.monotonic()
     environment = Environment.current()
-    findings = run_checks(environment) + (plan.check_build(environment, labels) if labels else [])
+    findings = run_checks(environment) + cublas.check(environment)
+    findings += plan.check_build(environment, labels) if labels else []
     # Faults go last, because a failed build repeats only the last lines of its step.
     for finding in sorted(findings, key=lambda finding: finding.status == "fault"):
         print(render(finding))

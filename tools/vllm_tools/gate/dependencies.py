@@ -15,6 +15,7 @@ from vllm_tools.changes import ADDED, FROM_IMAGE_FILE
 from vllm_tools.facts import normalise
 from vllm_tools.findings import Finding, Status, capped, counted
 from vllm_tools.gate.environment import Distribution, Environment
+from vllm_tools.spec import libraries
 from vllm_tools.spec.extras import ignored_ranges
 
 
@@ -27,12 +28,14 @@ class Unmet(NamedTuple):
 
 
 def check(environment: Environment) -> Finding:
-    faults, overridden, given_way, excused = set(), set(), set(), set()
+    faults, overridden, given_way, excused, raised = set(), set(), set(), set(), set()
     for name, need, on_purpose, gives_way, by_extra in unmet(environment):
         dist, change = environment.installed.get(name), environment.changes.get(name)
         line = f"{need}, and {f'{dist.version} is installed' if dist else 'it is not installed'}"
         if by_extra:
             overridden.add(line)
+        elif on_purpose and dist:
+            raised.add(str(dist))
         elif on_purpose:
             excused.add(name)
         elif change and need in change.overrides and change.now == (dist.version if dist else ""):
@@ -51,6 +54,7 @@ def check(environment: Environment) -> Finding:
             "dependencies", status, counted(len(faults), "unmet requirement"), capped(sorted(faults), 40), fix
         )
     note = f" (left out on purpose: {', '.join(sorted(excused))})" if excused else ""
+    note += f" (newer than pinned, on purpose: {', '.join(sorted(raised))})" if raised else ""
     if overridden or given_way:
         parts = [f"{counted(len(overridden), 'requirement')} overridden"] if overridden else []
         parts += [f"{counted(len(given_way), 'test requirement')} set aside"] if given_way else []
@@ -76,7 +80,10 @@ def unmet(environment: Environment) -> Iterator[Unmet]:
             left_out = facts is not None and name in facts.left_out
             gives_way = bool(dist) and asker in for_tests and name in shipped
             by_extra = bool(dist) and name in ignored.get(asker, ())
-            on_purpose = by_extra or (not dist and (skipped or left_out))
+            raised = dist is not None and libraries.is_raised(
+                name, dist.version, str(wanted), environment.device
+            )
+            on_purpose = by_extra or raised or (not dist and (skipped or left_out))
             yield Unmet(name, f"{label} needs {name}{wanted}", on_purpose, gives_way, by_extra)
 
 

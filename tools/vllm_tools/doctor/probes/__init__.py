@@ -24,6 +24,7 @@ def _probe(check: str, module: str, fix: str, isolated: bool = False) -> Probe:
 PROBES = (
     _probe("gate", "gate", "rebuild the image: its package metadata cannot be read", isolated=True),
     _probe("libraries", "libraries", "install ldd (Debian's libc-bin), which this check runs"),
+    _probe("cublas", "cublas", f"{REINSTALL} the cuBLAS that torch links"),
     _probe("vllm-op", "vllm_op", f"{REINSTALL} vLLM with the torch release it was built for"),
     _probe("gpu-code", "gpu_code", f"{REINSTALL} vLLM"),
     _probe("c-extension", "c_extension", "install g++ and Python's headers (apt install g++ python3-dev)"),
