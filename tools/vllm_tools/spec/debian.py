@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vllm_tools.errors import ToolError
 
-_WANTED = re.compile(r"([a-z0-9][a-z0-9+.-]*[a-z0-9+])(?:>=(\d[\w.+:~-]*))?", re.ASCII)
+_WANTED = re.compile(r"([a-z0-9][a-z0-9+.-]*[a-z0-9+])(?:>=(\d[\w.+:~-]{0,200}))?", re.ASCII)
 
 
 class Installed(NamedTuple):
@@ -22,9 +22,26 @@ def listed_packages(path: Path) -> dict[str, bool]:
     return {name.strip(): note.startswith(" optional") for name, _, note in rows if name.strip()}
 
 
+def _order(version: str) -> list[list[tuple[list[int], int]]]:
+    """A key that sorts versions as deb-version(7) says, on a host that may have no dpkg."""
+
+    def weight(character: str) -> int:
+        return -1 if character == "~" else ord(character) + (0 if character.isalpha() else 256)
+
+    epoch, rest = version.split(":", 1) if ":" in version else ("", version)
+    upstream, revision = rest.rsplit("-", 1) if "-" in rest else (rest, "")
+    return [
+        [
+            ([*map(weight, text), 0], int(digits or 0))
+            for text, digits in re.findall(r"(\D*)(\d*)", part or "0")
+        ]
+        for part in (epoch, upstream, revision)
+    ]
+
+
 def wanted_packages(text: str) -> dict[str, str]:
-    """The APT argument: each package, with its minimum version or an empty one."""
-    wanted = {}
+    """The APT argument: each package, with the highest of its minimum versions or an empty one."""
+    wanted: dict[str, str] = {}
     for word in re.sub(r"\s*>=\s*", ">=", text).replace(",", " ").split():
         if not (match := _WANTED.fullmatch(word)):
             raise ToolError(
@@ -32,7 +49,7 @@ def wanted_packages(text: str) -> dict[str, str]:
                 "write NAME or NAME>=VERSION. Debian keeps only the newest version, so none can be held",
                 code="bad-option",
             )
-        wanted[match[1]] = match[2] or ""
+        wanted[match[1]] = max(filter(None, (wanted.get(match[1]), match[2])), key=_order, default="")
     return wanted
 
 
@@ -59,7 +76,6 @@ def lacking(wanted: Mapping[str, str], archives: Iterable[Path] = ()) -> dict[st
         versions[name] = version
 
     def is_met(name: str) -> bool:
-        compare = ["dpkg", "--compare-versions", versions.get(name, ""), "ge", wanted[name]]
-        return name in versions and not (wanted[name] and subprocess.run(compare).returncode)
+        return name in versions and (not wanted[name] or _order(versions[name]) >= _order(wanted[name]))
 
     return {name: versions.get(name, "") for name in wanted if not is_met(name)}
