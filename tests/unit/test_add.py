@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -22,9 +23,10 @@ from vllm_tools.add.install import add
 from vllm_tools.add.record import record_installed
 from vllm_tools.add.request import Request
 from vllm_tools.errors import ToolError
-from vllm_tools.facts import Pin, read_facts, read_lock
+from vllm_tools.facts import read_facts
 from vllm_tools.gate import run_checks
 from vllm_tools.gate.environment import Environment
+from vllm_tools.spec.requirements import Pin, read_image_lock
 
 TRITON_URL = "https://example.com/triton-3.8.1%2Bcpu-cp312-abi3-linux_x86_64.whl"
 IN_THE_IMAGE = {
@@ -157,7 +159,7 @@ def image(tmp_path):
 
 
 def sha256(path):
-    return f"sha256:{hashlib.sha256(path.read_bytes()).hexdigest()}"
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def test_a_plugin_for_vllm_is_installed_compiled_and_locked(image, index, wheels):
@@ -166,7 +168,7 @@ def test_a_plugin_for_vllm_is_installed_compiled_and_locked(image, index, wheels
     assert before.items() <= image.contents().items()
     assert list(image.site.glob("plugin/__pycache__/__init__.*.pyc"))
     digest = sha256(wheels / "plugin-1.0-py3-none-any.whl")
-    assert Pin("plugin", "1.0", (digest,), "added.txt") in read_lock(image.lock)
+    assert Pin("plugin", "1.0", (digest,), file="added.txt") in read_image_lock(image.lock)
     assert image.faults() == []
     assert not [request for request in index.requests if "torch" in request.path or "vllm" in request.path]
 
@@ -271,8 +273,43 @@ def test_hashes_in_a_file_are_enforced(image, wheels, tmp_path):
     file = tmp_path / "requirements.txt"
     file.write_text(f"leaf==1.0 \\\n    --hash=sha256:{'0' * 64}\n")
     assert "Hash mismatch" in image.refusal(files=[file]).cause
-    file.write_text(f"leaf==1.0 \\\n    --hash={sha256(wheels / 'leaf-1.0-py3-none-any.whl')}\n")
+    file.write_text(f"leaf==1.0 \\\n    --hash=sha256:{sha256(wheels / 'leaf-1.0-py3-none-any.whl')}\n")
     assert image.add(files=[file]) == {"leaf": "1.0"}
+
+
+@pytest.mark.parametrize("algorithm", ["sha384", "sha512"])
+def test_another_kind_of_hash_is_enforced_and_locked(image, wheels, tmp_path, algorithm):
+    file = tmp_path / "requirements.txt"
+    digest = hashlib.new(algorithm, (wheels / "leaf-1.0-py3-none-any.whl").read_bytes()).hexdigest()
+    file.write_text(f"leaf==1.0 --hash={algorithm}:{digest[::-1]}")
+    assert "Hash mismatch" in image.refusal(files=[file]).cause
+    file.write_text(f"leaf==1.0 --hash={algorithm}:{digest}")
+    assert image.add(files=[file]) == {"leaf": "1.0"}
+    assert image.add("plugin") == {"plugin": "1.0"}
+    assert f"leaf==1.0 --hash={algorithm}:{digest}\n" in (image.lock / "added.txt").read_text()
+    assert image.faults() == []
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        pytest.param("leaf\n" * 30_000, "too long", id="lines"),
+        pytest.param("#" * 9_000_000, "too long", id="bytes"),
+        pytest.param("-r 1.txt", "nested too deeply", id="includes"),
+        pytest.param(
+            f"leaf; {'(' * 2000}os_name == 'a'{')' * 2000}", "nested too deeply|not a req", id="marker"
+        ),
+        pytest.param(f"lock-version = '1.0'\na = {'[' * 5000}", "nested too deeply", id="pylock"),
+        pytest.param(
+            "<<<<<<< HEAD\nleaf\n=======\n>>>>>>> b\n", "line 1, has a merge conflict", id="conflict"
+        ),
+    ],
+)
+def test_an_absurd_file_is_refused(image, tmp_path, text, message):
+    for number in range(1, 60):
+        (tmp_path / f"{number}.txt").write_text(f"-r {number + 1}.txt")
+    (tmp_path / "0.txt").write_text(text)
+    assert re.search(message, image.refusal(files=[tmp_path / "0.txt"]).cause)
 
 
 def test_a_local_wheel_by_relative_path(image, tmp_path, monkeypatch):
@@ -316,7 +353,7 @@ def test_an_sdist_is_built_apart_and_its_own_hash_is_locked(image, tmp_path):
     with tarfile.open(sdist, "w:gz") as archive:
         archive.add(source_tree(tmp_path / "source"), "built-1.0")
     assert image.add(str(sdist)) == {"built": "1.0"}
-    assert Pin("built", "1.0", (sha256(sdist),), "added.txt") in read_lock(image.lock)
+    assert Pin("built", "1.0", (sha256(sdist),), file="added.txt") in read_image_lock(image.lock)
     assert image.faults() == []
 
 
@@ -338,8 +375,8 @@ def test_a_missing_file_is_named(image, tmp_path):
 def test_an_upgrade_stays_within_what_vllm_allows(image, wheels):
     assert "--upgrade," in image.refusal("numpy>1").fix
     assert image.add("numpy", "torch", "vllm", upgrade=True) == {"numpy": "2.0"}
-    assert [pin for pin in read_lock(image.lock) if pin.name == "numpy"] == [
-        Pin("numpy", "2.0", (sha256(wheels / "numpy-2.0-py3-none-any.whl"),), "added.txt")
+    assert [pin for pin in read_image_lock(image.lock) if pin.name == "numpy"] == [
+        Pin("numpy", "2.0", (sha256(wheels / "numpy-2.0-py3-none-any.whl"),), file="added.txt")
     ]
     assert changes.read_changes(image.lock) == {"numpy": changes.Change("1.0", "2.0")}
     assert image.faults() == image.faults("warning") == []
@@ -483,14 +520,14 @@ def test_a_files_no_index_is_obeyed(image, index, tmp_path, upgrade):
 
 def test_each_entry_keeps_its_own_hashes(image, wheels, tmp_path):
     file, right = tmp_path / "requirements.txt", sha256(wheels / "leaf-1.0-py3-none-any.whl")
-    entries = 'leaf==1.0 ; python_version >= "3" --hash={}\nleaf==2.0 ; python_version < "3" --hash={}\n'
-    file.write_text(entries.format(f"sha256:{'0' * 64}", right))
+    entries = 'leaf==1.0 ; python_version >= "3" --hash=sha256:{}\nleaf==2.0 ; python_version < "3" --hash=sha256:{}\n'
+    file.write_text(entries.format("0" * 64, right))
     assert "Hash mismatch" in image.refusal(files=[file]).cause
-    file.write_text(f"leaf --hash={right}\nleaf --hash=sha256:{'0' * 64}\n")
+    file.write_text(f"leaf --hash=sha256:{right}\nleaf --hash=sha256:{'0' * 64}\n")
     assert "requirements.txt:2: leaf has no hash in common" in image.refusal(files=[file]).cause
-    file.write_text(entries.format(right, f"sha256:{'0' * 64}"))
+    file.write_text(entries.format(right, "0" * 64))
     assert image.add(files=[file]) == {"leaf": "1.0"}
-    assert Pin("leaf", "1.0", (right,), "added.txt") in read_lock(image.lock)
+    assert Pin("leaf", "1.0", (right,), file="added.txt") in read_image_lock(image.lock)
 
 
 def test_a_pylock_installs_this_machines_files_and_enforces_their_hashes(image, index, wheels, tmp_path):
@@ -498,8 +535,8 @@ def test_a_pylock_installs_this_machines_files_and_enforces_their_hashes(image, 
         head = f'[[packages]]\nname = "{name}"\nversion = "{version}"\nmarker = "{marker}"\n'
         return f"{head}wheels = [{', '.join(files)}]\n"
 
-    def file(key, location, digest="sha256:0"):
-        return f'{{ {key} = "{location}", hashes = {{ sha256 = "{digest.removeprefix("sha256:")}" }} }}'
+    def file(key, location, digest="0"):
+        return f'{{ {key} = "{location}", hashes = {{ sha256 = "{digest}" }} }}'
 
     leaf, mine = wheels / "leaf-1.0-py3-none-any.whl", make_wheel(tmp_path / "my wheels", "mine", "1")
     text = "\n".join(
@@ -523,7 +560,7 @@ def test_a_pylock_installs_this_machines_files_and_enforces_their_hashes(image, 
         ]
     )
     lock = tmp_path / "pylock.toml"
-    lock.write_text(text.replace(sha256(leaf)[7:], "0" * 64))
+    lock.write_text(text.replace(sha256(leaf), "0" * 64))
     assert "mismatch" in image.refusal(files=[lock]).cause
     for old, new, message in (
         ('"1.0"\ndefault', '"2.0"\ndefault', "lock-version 2.0"),

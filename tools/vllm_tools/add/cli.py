@@ -14,8 +14,9 @@ from vllm_tools.add.record import record_installed
 from vllm_tools.add.request import STDIN, Request, spool
 from vllm_tools.build import network
 from vllm_tools.errors import ToolError
-from vllm_tools.facts import IMAGE_JSON, LOCK_FOLDER, Pin, read_facts, read_pins
+from vllm_tools.facts import IMAGE_JSON, LOCK_FOLDER, read_facts
 from vllm_tools.spec import secrets
+from vllm_tools.spec.requirements import Pin, read_receipts
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -86,7 +87,7 @@ def main() -> None:
         raise not_root("vllm-add")
     if not (facts := read_facts(arguments.facts)):
         raise ToolError(f"{arguments.facts} does not exist", "run vllm-add in an image built by vllm-images")
-    later = read_pins(arguments.pins) if arguments.pins else []
+    later = read_receipts(arguments.pins) if arguments.pins else []
     image = Image(Path(sys.executable), Path(sysconfig.get_path("purelib")), LOCK_FOLDER, facts, later)
     require_writable(image.site, "vllm-add")
     os.umask(0o022)  # Root installs the files, and another user imports them.

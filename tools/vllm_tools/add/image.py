@@ -12,8 +12,9 @@ from packaging.requirements import Requirement
 from packaging.tags import parse_tag, sys_tags
 
 from vllm_tools.add.protection import Protection
-from vllm_tools.facts import Facts, Pin, normalise
+from vllm_tools.facts import Facts, normalise
 from vllm_tools.protected import GENERIC_TRITON
+from vllm_tools.spec.requirements import Pin
 
 if TYPE_CHECKING:
     from vllm_tools.gate.dependencies import Unmet
@@ -90,7 +91,8 @@ class Image:
             metadata += [
                 f"Requires-Dist: {requirement}"
                 for requirement in headers.get_all("Requires-Dist") or []
-                if _FOR_AN_EXTRA.search(requirement) and _name(requirement) not in self.left_out
+                if _FOR_AN_EXTRA.search(requirement)
+                and _name(requirement) not in (*self.left_out, *self.protection.raised)
             ]
         stem = f"{name.replace('-', '_')}-{version.replace('-', '_')}"
         path = folder / f"{stem}-py3-none-any.whl"
@@ -116,11 +118,28 @@ def mistagged(site: Path) -> list[str]:
 
 def skipped_requirements(dist: Distribution, protection: Protection) -> Iterator[str]:
     """What the package needs on this machine, and an installer has skipped."""
+    for name, each in _needs(dist):
+        if protection.skips(name) or protection.keeps_newer(name, each.specifier):
+            yield name
+
+
+def outgrown(dist: Distribution, protection: Protection) -> list[Requirement]:
+    """The package's requirements for a newer cuBLAS or NCCL than the image's."""
+    return [
+        each
+        for name, each in _needs(dist)
+        if name in protection.raised
+        and protection.installed[name] not in each.specifier
+        and not protection.keeps_newer(name, each.specifier)
+    ]
+
+
+def _needs(dist: Distribution) -> Iterator[tuple[str, Requirement]]:
     for text in dist.requires or []:
         with suppress(ValueError):
-            marker = Requirement(text).marker
-            if protection.skips(_name(text)) and (not marker or marker.evaluate({"extra": ""})):
-                yield _name(text)
+            each = Requirement(text)
+            if not each.marker or each.marker.evaluate({"extra": ""}):
+                yield normalise(each.name), each
 
 
 def _name(requirement: str) -> str:

@@ -9,8 +9,8 @@ from vllm_tools.add.request import Request, pylock_as_requirements, read_pylock
 from vllm_tools.add.resolver import Package, Resolver, Unresolved, explanation
 from vllm_tools.build.bytecode import compile_files
 from vllm_tools.errors import ToolError
-from vllm_tools.facts import Pin
 from vllm_tools.spec.extras import refuse_unusable
+from vllm_tools.spec.requirements import Pin
 
 
 def add(request: Request, image: Image) -> list[Pin]:
@@ -34,7 +34,10 @@ def add(request: Request, image: Image) -> list[Pin]:
 
     installed = image.read_installed()
     compile_files(image.site / file for name in new for file in installed[name].files or [])
-    pins = [Pin(name, installed[name].version, tuple(package.hashes)) for name, package in new.items()]
+    pins = [
+        Pin(name, installed[name].version, tuple(each.removeprefix("sha256:") for each in package.hashes))
+        for name, package in new.items()
+    ]
     record.write(image, pins, override=request.override)
     for pin in pins:
         for name in skipped_requirements(installed[pin.name], image.protection):

@@ -12,6 +12,7 @@ from pathlib import Path
 from vllm_tools import protected
 from vllm_tools.errors import ToolError
 from vllm_tools.facts import Facts, normalise
+from vllm_tools.spec import libraries
 
 
 def installed_versions(site: Path) -> dict[str, str]:
@@ -62,6 +63,16 @@ class Protection:
     def skips(self, name: str) -> bool:
         """Whether a package that a dependency or a file asks for is skipped, so that the rest can install."""
         return self.guards(name) and protected.is_skipped(name, self.facts, name in self.installed)
+
+    @property
+    def raised(self) -> list[str]:
+        """The libraries that may be newer than torch pins, and that a resolver would move back."""
+        return list(filter(libraries.is_overridden, self.held)) if self.facts.device == "cuda" else []
+
+    def keeps_newer(self, name: str, specifier: object) -> bool:
+        """Whether a dependency or a file asks for an older version of such a library, and so is skipped."""
+        version = self.installed.get(name, "")
+        return libraries.is_raised(name, version, str(specifier), self.facts.device) and self.guards(name)
 
     def check_named(self, name: str, version: str) -> None:
         """Refuse a skipped package that the user asks for by name, unless it is exactly what is installed."""

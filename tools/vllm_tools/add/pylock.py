@@ -4,7 +4,6 @@ uv installs such a file as it stands: it takes no constraints or exclusions with
 """
 
 import re
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from packaging.tags import sys_tags
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from vllm_tools.errors import ToolError
+from vllm_tools.spec.files import parse_toml
 
 _SELECTION = re.compile(r"""["']([^"']*)["']\s+(not\s+)?in\s+(extras|dependency_groups)\b""")
 
@@ -32,8 +32,8 @@ def is_pylock(text: str) -> bool:
 def read(text: str, path: Path, folder: Path) -> list[Locked]:
     """The packages of the default groups, with no extras. `folder` is where relative paths start."""
     try:
-        return list(_packages(tomllib.loads(text), folder))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        return list(_packages(parse_toml(text), folder))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"an entry has no `{error.args[0]}`" if isinstance(error, KeyError) else error
         raise ToolError(
             f"cannot read {path} as a pylock.toml: {cause}",

@@ -10,12 +10,12 @@ from vllm_tools import protected
 from vllm_tools.add.image import Image
 from vllm_tools.changes import ADDED, Change, read_changes, write_changes
 from vllm_tools.errors import ToolError
-from vllm_tools.facts import Pin, read_lock, read_pins
+from vllm_tools.spec.requirements import Pin, read_image_lock, read_receipts
 
 
 def record_installed(image: Image, override: bool = False) -> tuple[list[Pin], list[str]]:
     """Accept what pip or uv has done. Gives the new pins, which have no hashes, and the removed names."""
-    locked = {pin.name: pin.version for pin in read_lock(image.lock_folder)}
+    locked = {pin.name: pin.version for pin in read_image_lock(image.lock_folder)}
     installed = {name: dist.version for name, dist in image.read_installed().items()}
     pins = [
         Pin(name, version)
@@ -41,7 +41,7 @@ def write(image: Image, pins: Sequence[Pin], removed: Collection[str] = (), over
     """Move each changed package's pin to added.txt. With `override`, accept every unmet requirement."""
     folder = image.lock_folder
     folder.mkdir(parents=True, exist_ok=True)
-    locked = {pin.name: pin.version for pin in read_lock(folder)}
+    locked = {pin.name: pin.version for pin in read_image_lock(folder)}
     recorded = read_changes(folder)
     changes = dict(recorded)
     now = {pin.name: pin.version for pin in pins} | dict.fromkeys(removed, "")
@@ -58,7 +58,7 @@ def write(image: Image, pins: Sequence[Pin], removed: Collection[str] = (), over
             change = changes.get(name, Change(version, version))
             if override or change.overrides:
                 changes[name] = change._replace(overrides=tuple(sorted(needs)))
-    added = {pin.name for pin in read_lock(folder) if pin.file == ADDED}
+    added = {pin.name for pin in read_image_lock(folder) if pin.file == ADDED}
     changes = {
         name: change
         for name, change in changes.items()
@@ -71,7 +71,7 @@ def write(image: Image, pins: Sequence[Pin], removed: Collection[str] = (), over
 def _replace_pins(folder: Path, names: Collection[str], pins: Sequence[Pin]) -> None:
     (folder / ADDED).touch()
     for path in sorted(folder.glob("*.txt")):
-        old = read_pins(path)
+        old = read_receipts(path)
         new = [*(pin for pin in old if pin.name not in names), *(pins if path.name == ADDED else [])]
         if new != old:
             path.write_text("".join(f"{pin.line()}\n" for pin in new))

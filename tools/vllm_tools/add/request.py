@@ -2,9 +2,9 @@
 
 import os
 import re
-import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -17,6 +17,8 @@ from packaging.utils import parse_wheel_filename
 import strip_pins
 from vllm_tools.add import pylock
 from vllm_tools.errors import ToolError
+from vllm_tools.spec.files import MAX_BYTES, refuse_conflict
+from vllm_tools.spec.requirements import MAX_DEPTH, MAX_LINES, too_much
 
 HASH = re.compile(r"--hash[=\s]+(\w+:\w+)")
 STDIN = Path("-")
@@ -93,11 +95,13 @@ class Request(NamedTuple):
         return next(filter(Path.exists, folders), Path(location)).resolve().as_uri()
 
     def _lines(self) -> list[tuple[strip_pins.Line, bool]]:
+        lines: list[tuple[strip_pins.Line, bool]] = []
         with _as_tool_errors():
-            return [
-                *(line for file in self.files for line in _lines(file, False, ())),
-                *(line for file in self.constraints for line in _lines(file, True, ())),
-            ]
+            for file in (*self.files, *self.constraints):
+                lines += islice(_lines(file, file not in self.files, ()), MAX_LINES + 1)
+                if len(lines) > MAX_LINES:
+                    raise too_much(file)
+        return lines
 
 
 def parse_argument(text: str) -> list[Wanted]:
@@ -118,7 +122,7 @@ def spool(files: Collection[Path]) -> None:
                 open(number, "rb", closefd=False) as pipe,
                 open(os.memfd_create("requirements"), "wb") as copy,
             ):
-                shutil.copyfileobj(pipe, copy)
+                copy.write(pipe.read(strip_pins.MAX_BYTES + 1))  # The reader refuses that much.
                 os.dup2(copy.fileno(), number)
 
 
@@ -153,6 +157,8 @@ def _as_tool_errors() -> Iterator[None]:
     except strip_pins.Refusal as refusal:
         cause, _, fix = str(refusal).partition("\nFix: ")
         raise ToolError(strip_pins.CREDENTIALS.sub(r"\1****@", cause), fix) from None
+    except RecursionError:
+        raise ToolError("a requirement's marker is nested too deeply", "simplify it") from None
 
 
 def _is_stdin(file: Path) -> bool:
@@ -164,7 +170,11 @@ def _folder(file: Path) -> Path:
 
 
 def _text(file: Path, origin: str = "") -> str:
-    return strip_pins.read_source(Path("/dev/stdin") if file == STDIN else file, origin).text
+    text = strip_pins.read_source(Path("/dev/stdin") if file == STDIN else file, origin).text
+    if len(text) > MAX_BYTES:
+        raise too_much(file)
+    refuse_conflict(text, file, "bad-requirements")
+    return text
 
 
 def _lines(
@@ -173,9 +183,11 @@ def _lines(
     """Each line of the file and of its includes, and whether it is a constraint."""
     if (real := strip_pins.real_path(file)) in chain:
         raise ToolError(f"{origin}including {file} makes a cycle", "remove this line")
+    if len(chain) > MAX_DEPTH:
+        raise too_much(chain[0])
     for line in strip_pins.logical_lines(_text(file, origin), file):
+        yield line, constraint
         if (target := strip_pins.split_line(line)[2]) is None:
-            yield line, constraint
             continue
         included = strip_pins.included_path(target, _folder(file) / file.name, line.where)
         is_constraint = constraint or line.content.startswith(("-c", "--c"))

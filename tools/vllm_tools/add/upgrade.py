@@ -46,7 +46,7 @@ def _skipped(resolver: Resolver) -> list[str]:
     """The packages that the image does without, although installed ones require them."""
     image = resolver.image
     names = {"triton", *image.facts.left_out, *(each.name for each in image.unmet())}
-    return sorted(filter(image.protection.skips, names))
+    return sorted([*filter(image.protection.skips, names), *image.protection.raised])
 
 
 def _dry_run(resolver: Resolver, upgrades: list[str]) -> dict[str, str]:
