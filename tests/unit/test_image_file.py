@@ -1,20 +1,24 @@
 """Reading vllm-image.toml, and what `build --print` makes of it."""
 
+import json
 import re
 import shlex
 import shutil
+import tomllib
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 from support import manual
 from support.command import fails, succeeds, vllm_images
 from support.projects import write_image_file
 from support.self_signed import write_certificate
-from vllm_images.image_file import files, model
+from vllm_images.image_file import files, model, schema
 from vllm_images.image_file.wanted import read_wanted
 from vllm_images.paths import CONTEXT
 from vllm_tools.errors import ToolError
+from vllm_tools.spec.debian import wanted_packages
 
 
 @pytest.mark.parametrize(
@@ -29,6 +33,30 @@ from vllm_tools.errors import ToolError
         ("[env]\nA = 1", "entry A of `env` must be text"),
         ("[labels]\ncom.acme.team = 'a'", "around a name that has dots"),
         ("[env]\nA = 'b'\napt = ['jq']", "Move `apt` above"),
+        ("[env]\nA = 'b'\nuser = 'root'", "Move `user` above"),
+        ("[labels]\ntag = 'team/image:1'", "`tag` is a key of the image file, and stands below .labels"),
+        ("[model]\nname = 'a/b'\nuser = 'root'", "Move `user` above"),
+        ("[model]\nname = 'a/b'\nargs = ['--seed', 1]", "`args` of .model. must be text"),
+        ("[model]\nname = 'a/b'\nflags = []", "has no key `flags`"),
+        ("model = 'a/b'", "must be a table with `name`"),
+        ("[model]\nargs = []", "must be a table with `name`"),
+        ("tag = 1", "`tag` must be a list"),
+        ("apt = ['jq', 2]", "entry 2 of `apt` must be text"),
+        ('user = "a\\u0000"', "without a NUL"),
+        ("<<<<<<< HEAD\napt = []\n=======\n>>>>>>> b", "line 1, has a merge conflict"),
+        ("[env]\nHF_TOKEN = 'hunter2'", "entry HF_TOKEN of `env` holds credentials"),
+        ("[env]\nHEADERS = 'api-key=hunter2'", "entry HEADERS of `env` holds credentials"),
+        ("[labels]\n'db.password' = 'hunter2'", "entry db.password of `labels` holds credentials"),
+        ("[model]\nname = 'a/b'\nargs = ['--api-key hunter2']", "--api-key in `args` of .model. holds"),
+        ("device = 'https://me:hunter2@example.com'", "`device` holds credentials"),
+        ("packages = ['https://example.com/a-1.tar.gz?token=hunter2']", "entry 1 of `packages` holds"),
+        ("requirements = ['secret.txt']", "secret.txt, line 1, holds credentials"),
+        ("requirements = ['sha512.txt']", "has no SHA-256 hash of a"),
+        pytest.param("#" * 2**21, "larger than 1 MiB", id="large"),
+        pytest.param("apt = " + "[" * 5000, "nested too deeply", id="deep list"),
+        pytest.param("a." * 200_000 + "a = 1", "nested too deeply", id="deep key"),
+        pytest.param(f"env.A = '{'a' * 100_000}'", "at most 32768 characters", id="long value"),
+        pytest.param(f"packages = ['a; {'(' * 5000}']", "is not a requirement", id="deep marker"),
         ("[env]\n'A B' = 'c'", "not a variable's name"),
         ("[env]\nPATH = '/mine:$PATH'", "would hide the image's own programs"),
         ("[labels]\n'vllm-images.device' = 'cuda'", "cannot be the name of your label"),
@@ -41,17 +69,79 @@ from vllm_tools.errors import ToolError
         ("packages = ['https://example.com/a-1-cp312-cp312-win_amd64.whl']", "not a wheel for CPython 3.13"),
         ("overrides = ['transformers']", "names no version"),
         ("requirements = ['absent.txt']", "absent.txt, which is not a file"),
-        ("requirements = ['indexed.txt']", "names an index of its own"),
         ("requirements = ['editable.txt']", "(?s)editable.txt, line 1,.*goes in the image file's `packages`"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, text, message):
-    (tmp_path / "indexed.txt").write_text("--extra-index-url https://example.com\nmine")
+    (tmp_path / "secret.txt").write_text("a @ https://me:hunter2@example.com/a-1.tar.gz")
+    (tmp_path / "sha512.txt").write_text(f"a==1 --hash=sha512:{'0' * 128}")
     (tmp_path / "editable.txt").write_text("-e .")
     (tmp_path / model.NAME).write_text(text)
     with pytest.raises(ToolError, match=message) as caught:
         read_wanted(model.read(tmp_path / model.NAME))
     assert "hunter2" not in str(caught.value)
+
+
+def test_what_only_looks_like_a_mistake_passes(tmp_path):
+    (tmp_path / "requirements.txt").write_text("google-auth==2.0\n--prefer-binary")
+    keys = {"env": {"TOKENIZERS_PARALLELISM": "false"}, "labels": {"release": "blue"}, "tag": "team/auth:v1"}
+    path = write_image_file(tmp_path, packages=["tiktoken==0.9"], requirements=["requirements.txt"], **keys)
+    wanted = read_wanted(model.read(path))
+    assert [entry.name for entry in wanted.entries] == ["google-auth", "tiktoken"]
+    assert (wanted.file.table("labels"), wanted.file.listed("tag")) == (keys["labels"], [keys["tag"]])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("top", ["inner.txt", "-r inner.txt", "-c inner.txt"])
+@pytest.mark.parametrize("option", ["-i", "--extra-index-url", "--pre --index", "--find-\\\nlinks"])
+def test_an_index_line_is_refused_wherever_it_is(tmp_path, encoding, top, option):
+    (tmp_path / "inner.txt").write_text(f"{option} https://me:hunter2@example.com\nmine", encoding)
+    (tmp_path / "outer.txt").write_text(top)
+    path = write_image_file(tmp_path, requirements=["outer.txt" if " " in top else top])
+    with pytest.raises(ToolError, match=r"inner\.txt, line 1, names an index of its own") as caught:
+        read_wanted(model.read(path))
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("line", "times", "depth", "message"),
+    [
+        ("#", 9_000_000, 1, "larger than 8 MiB"),
+        ("a", 100_000, 1, "too long"),
+        ("-r {}.txt\n", 1, 2000, "nested too deeply"),
+        ("-r {}.txt\n", 2, 40, "too long"),
+    ],
+)
+def test_an_absurd_requirements_file_is_refused(tmp_path, line, times, depth, message):
+    for number in range(depth):
+        (tmp_path / f"{number}.txt").write_text(line.format(number + 1) * times)
+    (tmp_path / f"{depth}.txt").touch()
+    with pytest.raises(ToolError, match=message):
+        read_wanted(model.read(write_image_file(tmp_path, requirements=["0.txt"])))
+
+
+@pytest.mark.parametrize(
+    ("lower", "higher"),
+    [
+        ("", "3.5.4"),
+        ("3.5.4", "3.10"),
+        ("3.5~rc1", "3.5"),
+        ("9", "1:2"),
+        ("3.5-1~deb13u1", "3.5-1"),
+        ("1a", "1+"),
+    ],
+)
+def test_the_higher_minimum_of_a_debian_package_wins(lower, higher):
+    words = [f"openssl>={lower}".removesuffix(">="), f"openssl>={higher}"]
+    assert wanted_packages(" ".join(words)) == wanted_packages(" ".join(words[::-1])) == {"openssl": higher}
+
+
+def test_the_json_schema_is_current_and_judges_a_file():
+    text = Path(schema.__file__).with_name("vllm-image.schema.json").read_text()
+    assert text == schema.json_schema() + "\n", "write it again: python -m vllm_images.image_file.schema"
+    validator = jsonschema.Draft202012Validator(json.loads(text))
+    validator.validate(tomllib.loads(manual.blocks(manual.read("image-file.md"), "toml")[0]) | {"tag": "a"})
+    assert not any(map(validator.is_valid, [{"pakages": []}, {"device": "tpu"}, {"env": {"A": 1}}]))
 
 
 def test_init_writes_a_file_whose_examples_are_valid_and_overwrites_none(tmp_path):
@@ -66,7 +156,7 @@ def test_init_writes_a_file_whose_examples_are_valid_and_overwrites_none(tmp_pat
 
 def test_the_manual_has_every_key_and_its_files_are_valid(tmp_path):
     page = manual.read("image-file.md")
-    assert [key for key in model.KEYS if f"`{key}`" not in page] == []
+    assert [key for key in schema.KEYS if f"`{key}`" not in page] == []
     blocks = [block for name in manual.PAGES for block in manual.blocks(manual.read(name), "toml")]
     for block in blocks:
         (tmp_path / model.NAME).write_text(block)

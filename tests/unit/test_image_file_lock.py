@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import tomllib
 
 import pytest
@@ -17,6 +18,7 @@ from vllm_images.image_file.lock import lock_file
 from vllm_images.lock import lock_release, store
 from vllm_tools.build.index import sha256
 from vllm_tools.errors import ToolError
+from vllm_tools.plan.additions import read_additions
 from vllm_tools.spec.requirements import read_lock
 
 
@@ -208,6 +210,120 @@ def test_a_second_device_is_kept_up_to_date_too(team):
     team.lock()
     check.check(team.file, None)
     assert "vision" in team.versions("additions", "cpu-pypi")
+
+
+def edit(name, pattern, new=""):
+    def damage(folder):
+        text, count = re.subn(pattern, new, (folder / name).read_text(), count=1, flags=re.MULTILINE)
+        assert count
+        (folder / name).write_text(text)
+
+    return damage
+
+
+def delete(*names):
+    return lambda folder: [(folder / name).unlink() for name in names]
+
+
+def conflict(name):
+    return edit(name, r"\A(.*\n)(.*\n)", r"\1<<<<<<< HEAD\n\2||||||| base\nold\n=======\n\2>>>>>>> other\n")
+
+
+def to_format_1(folder):
+    record = json.loads((folder / "vllm-image.json").read_text())
+    del record["pins"], record["digest"], record["inputs"]["constraints"]
+    (folder / "vllm-image.json").write_text(json.dumps(record | {"format": 1}, indent=2) + "\n")
+
+
+ENTRY = r"^{}==.*\n(?: .*\n)*"
+# Each with its message, and whether a lock of format 1 can show it.
+DAMAGES = [
+    (conflict("additions.txt"), r"additions\.txt, line 2, has a merge conflict", True),
+    (conflict("runtime.txt"), r"runtime\.txt, line 2, has a merge conflict", True),
+    (conflict("vllm-image.json"), r"vllm-image\.json, line 2, has a merge conflict", True),
+    (conflict("../release.json"), r"release\.json(, line 2, has a merge conflict| is damaged)", True),
+    (delete("additions.txt"), r"additions\.txt is missing", True),
+    (delete("test.txt"), r"test\.txt is missing", True),
+    (delete("build/acme.txt"), r"acme\.txt is missing", True),
+    (delete("../release.json"), r"release\.json is missing", True),
+    (delete("vllm-image.json"), r"vllm-image\.json is missing", True),
+    (edit("vllm-image.json", r"\A", "[" * 100_000), r"vllm-image\.json is damaged", True),
+    (edit("additions.txt", ENTRY.format("vision")), "lacks its entry for vision", True),
+    (edit("additions.txt", ENTRY.format("pixels")), "lacks its entry for pixels", False),
+    (edit("additions.txt", "vision==1", "vision==0.5"), "vision that was edited|has vision 0.5", True),
+    (edit("additions.txt", r"sha256:\w{8}", "sha256:00000000"), "pixels that was edited", False),
+    (
+        edit("additions.txt", r"\Z", f"pixels==0.5 --hash=sha256:{'0' * 64}"),
+        "pins pixels a second time",
+        True,
+    ),
+    (edit("../release.json", r'"sha256": "\w{8}', '"sha256": "00000000'), "edited, or merged", False),
+]
+
+
+@pytest.fixture
+def locked(team):
+    make_project(team.folder / "acme", "acme")
+    team.lock(packages=["vision>=1", "./acme"])
+    return team.file.lock / RELEASE / "cuda"
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_damaged_lock_fails_the_check_and_a_plain_build(team, locked, version):
+    if version == 1:
+        to_format_1(locked)
+    check.check(team.file, None)
+    whole = {name: data.decode() for name, data in store.contents(team.file.lock).items()}
+    for damage, message, in_format_1 in DAMAGES:
+        if version == 2 or in_format_1:
+            damage(locked)
+            with pytest.raises(ToolError, match=message) as caught:
+                check.check(team.file, None)
+            assert "`vllm-images lock" in caught.value.fix
+            with pytest.raises(ToolError, match=message):
+                read_additions(locked, "x86_64")
+            store.write(team.file.lock, whole)
+
+
+@pytest.mark.parametrize("chosen", [(0, 1, 2, 3, 5, 6), (4, 7), (11,), (13, 15), (8, 14), (9,)], ids=str)
+def test_lock_repairs_the_damage_and_keeps_every_pin(team, locked, chosen):
+    before = store.contents(team.file.lock)
+    make_wheel(team.index, "pixels", "2")
+    make_wheel(team.index, "setuptools", "81")
+    for number in chosen:
+        DAMAGES[number][0](locked)
+    team.lock()
+    assert store.contents(team.file.lock) == before
+
+
+def test_an_edited_version_stays_and_gets_its_own_hashes(team, locked):
+    wheel = make_wheel(team.index, "pixels", "2")
+    make_wheel(team.index, "pixels", "3")
+    edit("additions.txt", "pixels==1", "pixels==2")(locked)
+    team.lock()
+    assert read_additions(locked, "x86_64").pins["pixels"].hashes == (sha256(wheel),)
+
+
+@pytest.mark.parametrize("resolution", [[], ["--ours"], ["--union"]])
+def test_two_branches_of_a_lock_are_joined(team, tmp_path, resolution):
+    team.lock(packages=["pixels"])
+    base = shutil.copytree(team.file.lock, tmp_path / "base")
+    team.lock(packages=["pixels", "plots"])
+    theirs = team.file.lock.rename(tmp_path / "theirs")
+    shutil.copytree(base, team.file.lock)
+    make_wheel(team.index, "pixels", "2")
+    team.lock(["pixels"], packages=["pixels"])
+    for name in store.contents(base):
+        subprocess.run(["git", "merge-file", *resolution, team.file.lock / name, base / name, theirs / name])
+    write_image_file(team.folder, release=RELEASE, device="cuda", packages=["pixels", "plots"])
+    with pytest.raises(
+        ToolError, match="edited|lacks|damaged|second time" if resolution else "merge conflict"
+    ):
+        check.check(team.file, None)
+    make_wheel(team.index, "pixels", "3")
+    team.lock()
+    check.check(team.file, None)
+    assert team.versions("additions") == {"pixels": "2", "plots": "2"}
 
 
 def test_a_folder_that_is_not_a_lock_is_left_alone(team):

@@ -1,4 +1,4 @@
-"""Whether an image file's lock is up to date. This needs no network."""
+"""Whether an image file's lock is whole and up to date. This needs no network."""
 
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,7 @@ from vllm_images.image_file import model_table
 from vllm_images.image_file.model import ImageFile
 from vllm_images.image_file.wanted import Wanted, read_wanted
 from vllm_tools.errors import ToolError
-from vllm_tools.plan.additions import RECORD, read_additions, read_record
-from vllm_tools.plan.pins import read_release
+from vllm_tools.plan.additions import RECORD, pin_files, read_additions, read_record, refuse_conflicts
 from vllm_tools.spec.devices import VARIANTS, Variant, device_named
 
 
@@ -29,9 +28,15 @@ def variants(file: ImageFile, device: str) -> list[Variant]:
     return [each for each in offered if each.sources == file.keys.get("sources")] or offered
 
 
+def _folders(file: ImageFile) -> list[Path]:
+    """The variants in the lock. git can leave an empty folder behind."""
+    found = sorted(file.lock.glob("[0-9]*/*/"))
+    return [folder for folder in found if pin_files(folder) or (folder / RECORD).exists()]
+
+
 def devices(file: ImageFile) -> list[str]:
     """The file's own device, and any other that `lock --device` has added."""
-    held = {path.parent.name for path in file.lock.glob(f"*/*/{RECORD}")}
+    held = {folder.name for folder in _folders(file)}
     return list(dict.fromkeys([file.device, *(each.device for each in VARIANTS if each.name in held)]))
 
 
@@ -42,20 +47,29 @@ def folder_of(wanted: Wanted, variant: Variant) -> Path:
 def current_record(wanted: Wanted, device: str) -> dict[str, Any]:
     """The record of one locked variant of the device, once all of them have been found up to date."""
     file = wanted.file
+    refuse_conflicts(file.lock)
     folders = [folder_of(wanted, variant) for variant in variants(file, device)]
-    records = {folder: record for folder in folders if (record := read_record(folder))}
-    if not records:
+    # A flag can choose any of the device's folders, also one that a merge has left behind.
+    names = {each.name for each in device_named(device).variants.values()}
+    held = [folder for folder in _folders(file) if folder.name in names]
+    if not (locked := [folder for folder in folders if folder in held]):
         cause = f"has no lock of vLLM {folders[0].parent.name} for {device}"
         raise stale(file, cause if file.lock.exists() else "is missing", device)
     if (model := model_table.read(file)) and not (model.folder or model.locked):
         raise stale(file, "is out of date: `model` changed")
     stamp = wanted.stamp()
-    for folder, record in records.items():
-        if changed := [f"`{key}`" for key, value in stamp.items() if record["inputs"].get(key) != value]:
-            raise stale(file, f"is out of date: {', '.join(changed)} changed".replace("`arch`", "`platform`"))
-        read_release(file.lock, folder.parent.name)
+    records = {}
+    for folder in held:
+        if not (record := read_record(folder)):
+            raise stale(file, f"is incomplete: {folder / RECORD} is missing", device)
+        if changed := [f"`{key}`" for key, value in stamp.items() if record["inputs"][key] != value]:
+            cause = f"is out of date: {', '.join(changed)} changed"
+            raise stale(
+                file, cause.replace("`arch`", "`platform`").replace("`constraints`", "`requirements`")
+            )
         read_additions(folder, file.arch)
-    return next(iter(records.values()))
+        records[folder] = record
+    return records[locked[0]]
 
 
 def check(file: ImageFile, device: str | None) -> None:

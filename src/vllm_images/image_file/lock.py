@@ -3,15 +3,13 @@
 Its lock is a folder of ordinary locks, with the file's choices in them, so a build needs nothing else.
 """
 
-import json
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from vllm_images import paths, ui
-from vllm_images.image_file import check, files, metadata, model_table, packages
+from vllm_images.image_file import check, files, metadata, model_table, packages, repair
 from vllm_images.image_file.model import ImageFile
 from vllm_images.image_file.solve import Problem
 from vllm_images.image_file.wanted import Wanted, read_wanted
@@ -19,7 +17,7 @@ from vllm_images.lock import lockfile, reqfile, store
 from vllm_images.lock import upgrade as upgrading
 from vllm_images.lock.give_way import FOR_TESTS
 from vllm_images.lock.index import Index
-from vllm_images.lock.model import Pin, Pins, public, versions
+from vllm_images.lock.model import Pins, public, versions
 from vllm_images.lock.resolver import Resolver
 from vllm_images.lock.solve import with_earlier_hashes
 from vllm_images.lock.tree import Tree
@@ -27,7 +25,7 @@ from vllm_images.network import host_network
 from vllm_tools import protected
 from vllm_tools.changes import FROM_IMAGE_FILE
 from vllm_tools.errors import ToolError
-from vllm_tools.plan.additions import FORMAT, RECORD, Local, read_record
+from vllm_tools.plan.additions import RECORD, Local, read_record, read_text, record_text, sealed
 from vllm_tools.plan.extras import checked_extras
 from vllm_tools.plan.pins import read_release
 from vllm_tools.spec.devices import Variant
@@ -54,6 +52,8 @@ class _Locker:
     upgrades: dict[str, str]
     upgrade_all: bool
     scratch: Path
+    earlier: Path
+    """A readable copy of the lock as it was."""
 
     def __post_init__(self) -> None:
         self.file, self.arch = self.wanted.file, self.wanted.file.arch
@@ -62,7 +62,7 @@ class _Locker:
         self.trees: dict[str, Tree] = {}
         self.locked: set[str] = set()
         self.notes: dict[str, list[str]] = {}
-        records = (read_record(path.parent) for path in sorted(self.file.lock.glob(f"*/*/{RECORD}")))
+        records = (read_record(path.parent) for path in sorted(self.earlier.glob(f"*/*/{RECORD}")))
         earlier: dict[str, Local] = {name: each for r in records if r for name, each in r["local"].items()}
         self.packages = packages.gather(self.wanted, self.resolver, self.scratch, earlier, self._is_free)
 
@@ -95,7 +95,9 @@ class _Locker:
 
     def variant(self, variant: Variant) -> dict[str, str]:
         """The text of each of its files, by its path in the lock."""
-        folder, target = self._stock_folder(variant), check.folder_of(self.wanted, variant)
+        folder = self._stock_folder(variant)
+        inside = f"{folder.parent.name}/{variant.name}"
+        target = self.earlier / inside
         release = read_release(folder.parents[1], folder.parent.name)
         stock = _pins(folder, self.wanted.groups, self.arch)
         before = _pins(target, [*self.wanted.groups, ADDITIONS], self.arch)
@@ -118,20 +120,15 @@ class _Locker:
         problem.check_upgrades(versions(earlier), solved)
         self.locked |= solved.keys() | self.packages.keys()
         pins, overrides = self._hashed(solved, stock, kept), problem.overrides(solved)
-        record = {
-            "format": FORMAT,
-            "inputs": self.wanted.stamp(),
-            "local": self._local(stock),
-            "overrides": overrides,
-        }
+        record = {"inputs": self.wanted.stamp(), "local": self._local(stock), "overrides": overrides}
         parts = self._split(problem, folder, pins)
         parts |= self._build_tools(problem, parts[ADDITIONS], target)
         self._note(variant, _moves(before or stock, pins))
         self._note(variant, (f"overridden: {need}" for each in overrides.values() for need in each["ranges"]))
-        inside = target.relative_to(self.file.lock).as_posix()
+        record = sealed(record, {f"{name}.txt": part for name, part in parts.items()}, release)
         return {
             f"{folder.parent.name}/release.json": (folder.parent / "release.json").read_text("utf-8"),
-            f"{inside}/{RECORD}": json.dumps(record, indent=2) + "\n",
+            f"{inside}/{RECORD}": record_text(record),
             **{
                 f"{inside}/{name}.txt": lockfile.render("", variant.name, name, {self.arch: part})
                 for name, part in parts.items()
@@ -140,10 +137,10 @@ class _Locker:
 
     def _carried_over(self, variant: Variant) -> Pins:
         """A new release brings its own tested versions, so only the additions come along from another."""
-        folders = sorted(self.file.lock.glob(f"*/{variant.name}"))
+        folders = sorted(self.earlier.glob(f"*/{variant.name}"))
         return {name: pin for each in folders for name, pin in _pins(each, [ADDITIONS], self.arch).items()}
 
-    def _local(self, stock: Pins) -> dict[str, dict[str, Any]]:
+    def _local(self, stock: Pins) -> dict[str, Local]:
         records = {}
         for name, package in sorted(self.packages.items()):
             replaces = name in ("vllm", "triton", *stock)
@@ -152,7 +149,7 @@ class _Locker:
                 raise self.file.fault(
                     cause, "Build it with `uv build --wheel`, and name the wheel in `packages`."
                 )
-            records[name] = asdict(package.record(replaces))
+            records[name] = package.record(replaces)
         return records
 
     def _split(self, problem: Problem, folder: Path, pins: Pins) -> dict[str, Pins]:
@@ -201,7 +198,8 @@ class _Locker:
                 f"Add the path or URL of the {name} {new[name].version}+cpu wheel to `packages`.",
             )
         pins = same | with_earlier_hashes(self.resolver.hashed(new), kept)
-        for entry in (entry for entry in self.wanted.entries if entry.hashes and entry.name in pins):
+        given = (*self.wanted.entries, *self.wanted.constraints)
+        for entry in (entry for entry in given if entry.hashes and entry.name in pins):
             if not (both := entry.hashes.intersection(pins[entry.name].hashes)):
                 cause = (
                     f"{entry.where} gives hashes for {entry.name}, and no file for this image has one of them"
@@ -234,7 +232,7 @@ class _Locker:
                 str(e.requirement) for e in self.wanted.build_tools
             ]
             pins = self.resolver.resolve({"runtime": lines}, preferences=versions(kept), excluded=in_image)
-            pins = {n: Pin(pin.version, pin.via - {"vllm"}) for n, pin in pins.items()}
+            pins = {n: replace(pin, via=pin.via - {"vllm"}) for n, pin in pins.items()}
             tools[name] = with_earlier_hashes(self.resolver.hashed(pins), kept)
             self.locked |= tools[name].keys()
         return {f"build/{name}": pins for name, pins in tools.items()}
@@ -260,6 +258,14 @@ def _device(locker: _Locker, device: str) -> dict[str, str]:
     return texts
 
 
+def _as_it_is(file: ImageFile, device: str) -> dict[str, str]:
+    folders = [
+        each for variant in check.variants(file, device) for each in file.lock.glob(f"*/{variant.name}")
+    ]
+    kept = [path for folder in folders for path in (*folder.rglob("*.*"), folder.parent / "release.json")]
+    return {path.relative_to(file.lock).as_posix(): read_text(path) for path in kept if path.is_file()}
+
+
 def lock_file(
     file: ImageFile, device: str | None = None, upgrade: Sequence[str] = (), upgrade_all: bool = False
 ) -> None:
@@ -269,19 +275,11 @@ def lock_file(
     ):
         raise file.fault(f"{file.lock} is not a lock that this command wrote", "Move it away.")
     with store.exclusive(file.lock.absolute()), tempfile.TemporaryDirectory(prefix="vllm-images-") as scratch:
-        locker = _Locker(wanted, upgrades, upgrade_all, Path(scratch))
-        texts = model_table.lock_texts(file, locker.network, upgrade_all)
+        earlier = repair.salvaged(file, Path(scratch, "earlier"))
+        locker = _Locker(wanted, upgrades, upgrade_all, Path(scratch), earlier.lock)
+        texts = model_table.lock_texts(earlier, locker.network, upgrade_all)
         for name in check.devices(file):
-            if device not in (None, name):
-                held = {
-                    each
-                    for variant in check.variants(file, name)
-                    for each in file.lock.glob(f"*/{variant.name}")
-                }
-                kept = [
-                    path for folder in held for path in (*folder.rglob("*.*"), folder.parent / "release.json")
-                ]
-                texts |= {path.relative_to(file.lock).as_posix(): path.read_text("utf-8") for path in kept}
+            texts |= _as_it_is(file, name) if device not in (None, name) else {}
         for name in [device] if device else check.devices(file):
             texts |= _device(locker, name)
         upgrading.require_locked(upgrades, locker.locked)

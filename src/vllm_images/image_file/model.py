@@ -1,21 +1,22 @@
 """Reads and checks an image file."""
 
-import difflib
 import re
-import tomllib
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vllm_images import ui
-from vllm_images.credentials import redact
 from vllm_tools.errors import ToolError
+from vllm_tools.spec import secrets
 from vllm_tools.spec.devices import RELEASE, Variant, device_named, one_of
+from vllm_tools.spec.files import parse_toml, read_bytes, refuse_conflict
 from vllm_tools.spec.options import OPTIONS
 from vllm_tools.spec.platform import MACHINES
 
 NAME = "vllm-image.toml"
-TEXT, SWITCH, LIST, TABLE = "text in quotes", "true or false", "a list of texts in quotes", "a table of texts"
+PLATFORMS = [f"linux/{name}" for name in MACHINES]
+_MAX_BYTES = 2**20
 # The flags that may be repeated have a key in the plural. The others describe one run, and not the image.
 _NOT_KEYS = ("extra", "patch", "with", "refresh", "offline", "model", "model_include")
 FLAGS = {
@@ -23,31 +24,14 @@ FLAGS = {
     for option in OPTIONS
     if option.flag and option.name not in _NOT_KEYS
 }
-KEYS = {
-    **{key: TEXT if " " in option.flag else SWITCH for key, option in FLAGS.items()},
-    "platform": TEXT,
-    **dict.fromkeys(
-        ("tag", "extras", "packages", "requirements", "overrides", "unprotect", "build-tools"), LIST
-    ),
-    **dict.fromkeys(("apt", "patches", "certificates", "gpu"), LIST),
-    "device": TEXT,
-    "labels": TABLE,
-    "env": TABLE,
-    "model": "a table with `name`, and perhaps `args` and `include`",
-}
-_MODEL_KEYS = {"name": TEXT, "args": LIST, "include": LIST}
-_OTHER_WORDS = {"with": "packages", "dependencies": "packages", "environment": "env", "version": "release"}
 _OUR_PATH = "/opt/vllm-images/bin:/opt/venv/bin"
 
 
 @dataclass(frozen=True)
 class ImageFile:
     path: Path
+    lock: Path
     keys: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def lock(self) -> Path:
-        return self.path.with_suffix(".lock")
 
     @property
     def device(self) -> str:
@@ -85,7 +69,18 @@ class ImageFile:
         return str(self.keys.get("release") or (RELEASE if own_triton else variant.release))
 
     def fault(self, cause: str, fix: str) -> ToolError:
-        return ToolError(f"{self.path}: {cause}.", fix, code="bad-image-file")
+        return ToolError(f"{self.path}: {secrets.hide(cause)}.", fix, code="bad-image-file")
+
+    @staticmethod
+    def place(key: str, *inner: str | int) -> str:
+        """In words, where a value is. A list counts from 0 here, and from 1 for the user."""
+        if key == "model" and inner:
+            return f"`{inner[0]}` of [model]"
+        if not inner:
+            return f"`{key}`"
+        return (
+            f"entry {inner[0] + 1 if isinstance(inner[0], int) else secrets.hide(inner[0][:200])} of `{key}`"
+        )
 
 
 def check_labels(labels: dict[str, str]) -> None:
@@ -98,57 +93,37 @@ def check_labels(labels: dict[str, str]) -> None:
             )
 
 
-def _has_type(value: Any, kind: str) -> bool:
-    if kind in (LIST, TABLE):
-        return isinstance(value, list if kind == LIST else dict)
-    return isinstance(value, bool if kind == SWITCH else str)
+def _refuse_strays(file: ImageFile, text: str, data: dict[str, Any], keys: Collection[str]) -> None:
+    """In TOML, a key that is added at the end of the file belongs to the last table."""
+    for table in ("env", "labels", "model"):
+        is_inline = re.search(rf"^[ \t]*{table}[ \t]*[=.]", text, re.MULTILINE)
+        for name in data[table] if isinstance(data.get(table), dict) else ():
+            if name.replace("_", "-") in keys and (not is_inline or name in ("env", "labels", "model")):
+                fix = f"Move `{name}` above the first [table]."
+                if table != "model":
+                    fix += f' If it is meant for `{table}`, write that table there as {table} = {{ {name} = "..." }}.'
+                raise file.fault(f"`{name}` is a key of the image file, and stands below [{table}]", fix)
 
 
-def _check_model(file: ImageFile, table: Any) -> None:
-    if not isinstance(table, dict) or "name" not in table:
-        raise file.fault(
-            f"`model` must be {KEYS['model']}", 'Write a line [model], and below it name = "...".'
-        )
-    for key, value in table.items():
-        if key not in _MODEL_KEYS:
-            fix = (
-                f"Move `{key}` above the first [table]."
-                if key in KEYS
-                else "Its keys are name, args and include."
-            )
-            raise file.fault(f"[model] has no key `{key}`", fix)
-        items = value if isinstance(value, list) else [value]
-        if not _has_type(value, _MODEL_KEYS[key]) or not all(
-            isinstance(i, str) and "\0" not in i for i in items
-        ):
-            raise file.fault(
-                f"`{key}` of [model] must be {_MODEL_KEYS[key]}", "Put quotes around numbers too."
-            )
+def _secret_places(file: ImageFile) -> Iterator[str]:
+    for option in secrets.secret_options(file.keys.get("model", {}).get("args", [])):
+        yield f"{option or 'a word'} in `args` of [model]"
+    for at, text in _texts(file.keys):
+        if secrets.is_secret(at[1] if at[0] in ("env", "labels") and len(at) == 2 else "", text):
+            yield file.place(*at)
 
 
-def _check_key(file: ImageFile, key: str, value: Any) -> None:
-    if key == "model":
-        return _check_model(file, value)
-    if key not in KEYS:
-        (nearest,) = difflib.get_close_matches(key.lower(), [*KEYS, *_OTHER_WORDS], n=1, cutoff=0)
-        nearest = _OTHER_WORDS.get(nearest, nearest)
-        raise file.fault(
-            f"there is no key `{key}`", f"Did you mean `{nearest}`? The keys are: {', '.join(KEYS)}."
-        )
-    if not _has_type(value, KEYS[key]):
-        raise file.fault(f"`{key}` must be {KEYS[key]}", "`vllm-images init` writes a file with examples.")
-    items = value.items() if KEYS[key] == TABLE else enumerate(value, 1) if KEYS[key] == LIST else ()
-    for name, item in items:
-        if not isinstance(item, str) or "\0" in item:
-            fix = "Put quotes around it, and around a name that has dots."
-            fix = (
-                f"Move `{name}` above the first [table]." if name in KEYS and isinstance(item, list) else fix
-            )
-            raise file.fault(f"entry {name} of `{key}` must be {TEXT}", fix)
-        if redact(item) != item and "://" in item:
-            raise file.fault(
-                f"entry {name} of `{key}` holds credentials", "Move them to ~/.netrc or a Secret."
-            )
+def _texts(value: Any, *at: Any) -> Iterator[tuple[tuple[Any, ...], str]]:
+    """Each text in a value, with the names and positions that lead to it."""
+    if isinstance(value, str):
+        yield at, value
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield (*at, name, "name"), name
+            yield from _texts(item, *at, name)
+    elif isinstance(value, list):
+        for number, item in enumerate(value):
+            yield from _texts(item, *at, number)
 
 
 def _check_variables(file: ImageFile) -> None:
@@ -163,21 +138,26 @@ def _check_variables(file: ImageFile) -> None:
 
 
 def read(path: Path) -> ImageFile:
-    file = ImageFile(path)
+    from vllm_images.image_file import schema  # pydantic is slow to import, and most commands read no file.
+
+    file = ImageFile(path, path.with_suffix(".lock"))
     try:
-        file.keys.update(tomllib.loads(path.read_text("utf-8-sig")))
+        text = read_bytes(path, "bad-image-file", _MAX_BYTES).decode("utf-8-sig")
+        refuse_conflict(text, path, "bad-image-file", "Resolve it, and run `vllm-images lock`.")
+        data = parse_toml(text)
     except OSError as error:
         raise file.fault(
             error.strerror or "cannot be read", "Check --file. `vllm-images init` writes one."
         ) from None
     except ValueError as error:
         raise file.fault(f"this is not valid TOML: {error}", "Correct it, and save it as UTF-8.") from None
-    if isinstance(file.keys.get("tag"), str):
-        file.keys["tag"] = [file.keys["tag"]]
-    for key, value in file.keys.items():
-        _check_key(file, key, value)
+    _refuse_strays(file, text, data, schema.KEYS)
+    file.keys.update(schema.validated(file, data))
+    if place := next(_secret_places(file), None):
+        fix = "Give a secret to the container when it starts, as with `docker run --env`. A URL's go in ~/.netrc."
+        raise secrets.refusal(f"{path}: {place}", fix)
     device_named(file.device)
-    one_of("platform", file.keys.get("platform", "linux/amd64"), [f"linux/{name}" for name in MACHINES])
+    one_of("platform", file.keys.get("platform", "linux/amd64"), PLATFORMS)
     check_labels(file.table("labels"))
     _check_variables(file)
     return file

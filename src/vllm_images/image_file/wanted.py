@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,14 @@ from packaging.utils import canonicalize_name
 
 from vllm_images.image_file.model import ImageFile
 from vllm_tools.build.index import file_name, sha256
-from vllm_tools.errors import ToolError
 from vllm_tools.plan.wheelhouse import fit, read_wheelhouse
 from vllm_tools.spec.extras import lock_groups
+from vllm_tools.spec.files import read_bytes
 from vllm_tools.spec.platform import PYTHON_VERSION
 from vllm_tools.spec.requirements import Entry, read_file
 
 ARCHIVES = (".whl", ".tar.gz", ".zip")
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
-_OTHER_INDEX = re.compile(rb"^\s*(-i|-f|--(extra-)?index-url|--find-links)\b", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Wanted:
     sources: list[Source]
     overrides: list[Entry]
     build_tools: list[Entry]
+    constraints: list[Entry]
+    """From the -c lines of the requirements files."""
 
     @property
     def own_triton(self) -> bool:
@@ -58,7 +60,7 @@ class Wanted:
 
     def stamp(self) -> dict[str, Any]:
         """All that the lock depends on, by the key that it comes from."""
-        packages = [" ".join([str(entry.requirement), *sorted(entry.hashes)]) for entry in self.entries]
+        packages = list(map(_stamped, self.entries))
         packages += [f"{each.text}{each.extras} {self._digest(each)}".strip() for each in self.sources]
         return {
             "arch": self.file.arch,
@@ -67,6 +69,7 @@ class Wanted:
             "overrides": sorted(str(entry.requirement) for entry in self.overrides),
             "unprotect": sorted(set(self.file.listed("unprotect"))),
             "build-tools": sorted(str(entry.requirement) for entry in self.build_tools),
+            "constraints": sorted(set(map(_stamped, self.constraints))),
         }
 
     def _digest(self, source: Source) -> str:
@@ -76,16 +79,20 @@ class Wanted:
         if (path := self.file.beside(source.text)).is_file():
             return sha256(path)
         declaring = [*(path / name for name in _PROJECT_FILES), *sorted(path.glob("requirements*.txt"))]
-        lines = [each.read_bytes().splitlines() for each in declaring if each.is_file()]
+        lines = [read_bytes(each, "bad-image-file").splitlines() for each in declaring if each.is_file()]
         return hashlib.sha256(repr(lines).encode()).hexdigest()
+
+
+def _stamped(entry: Entry) -> str:
+    return " ".join([str(entry.requirement), *sorted(entry.hashes)])
 
 
 def _entry(file: ImageFile, key: str, text: str) -> Entry:
     try:
         return Entry(Requirement(text), frozenset(), f"{file.path}, `{key}`,")
-    except InvalidRequirement:
+    except (InvalidRequirement, RecursionError):
         raise file.fault(
-            f"{text!r} in `{key}` is not a requirement",
+            f"{text[:200]!r} in `{key}` is not a requirement",
             "Write it as in requirements.txt, such as 'timm>=1'. A path starts with ./ and goes in `packages`.",
         ) from None
 
@@ -111,24 +118,19 @@ def _checked(file: ImageFile, source: Source) -> Source:
     return source
 
 
-def _from_files(file: ImageFile) -> list[Entry]:
-    entries = []
-    for path in file.files("requirements"):
-        if _OTHER_INDEX.search(path.read_bytes()):
-            raise file.fault(
-                f"{path} names an index of its own, and a lock has one index for every package",
-                "Remove that line, and set PYPI_INDEX to an index that has them all. Or give the wheel's URL.",
-            )
-        try:
-            entries += read_file(path)
-        except ToolError as error:
-            fix = "Correct the file. A path or an -e line goes in the image file's `packages`."
-            raise ToolError(error.cause, fix, code=error.code) from None
-    return entries
+def _from_files(file: ImageFile) -> Iterator[Entry]:
+    for entry in (entry for path in file.files("requirements") for entry in read_file(path, is_users=True)):
+        hashes = frozenset(digest for digest in entry.hashes if ":" not in digest)
+        if entry.hashes and not hashes:
+            cause = f"{entry.where} has no SHA-256 hash of {entry.name}, and a lock holds no other kind"
+            raise file.fault(cause, "Give the hash as --hash=sha256:DIGEST.")
+        if entry.constraint and entry.requirement.url:
+            raise file.fault(f"{entry.where} is a constraint with a URL", "Put the URL in `packages`.")
+        yield replace(entry, hashes=hashes)
 
 
 def read_wanted(file: ImageFile) -> Wanted:
-    entries, sources = _from_files(file), []
+    entries, sources = list(_from_files(file)), []
     for text in file.listed("packages"):
         location, extras = re.findall(r"(.*?)(\[[\w\s,.-]*\])?$", text.strip())[0]
         named_url = re.match(r"[\w.-]+(\[.*\])?\s*@", text)
@@ -152,10 +154,11 @@ def read_wanted(file: ImageFile) -> Wanted:
         sources += [Source(f"{folder.rstrip('/')}/{Path(pin.url).name}") for pin in wheels]
     return Wanted(
         file,
-        [entry for entry in entries if not entry.requirement.url],
+        [entry for entry in entries if not (entry.requirement.url or entry.constraint)],
         [_checked(file, source) for source in dict.fromkeys(sources)],
         [entry for entry in overrides if entry.applies_to(file.arch)],
         [_entry(file, "build-tools", text) for text in file.listed("build-tools")],
+        [entry for entry in entries if entry.constraint],
     )
 
 
