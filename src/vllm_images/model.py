@@ -1,11 +1,13 @@
 """The model that goes into an image: from `--model` or `[model]` to build arguments and the `model` context."""
 
+import atexit
 import hashlib
 import os
 import shlex
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +20,18 @@ from vllm_tools.build.index import sha256
 from vllm_tools.errors import ToolError
 from vllm_tools.launcher.arguments import without
 from vllm_tools.launcher.image_model import is_meant
-from vllm_tools.model import ARGUMENTS_VARIABLE, VARIABLE, lock, split_name
+from vllm_tools.model import ARGUMENTS_VARIABLE, FOLDER, VARIABLE, lock, references, split_name, whole
 from vllm_tools.model import hub as hub_client
-from vllm_tools.model.folder import chosen_files
-from vllm_tools.model.selection import Wanted, bad_model, wanted
+from vllm_tools.model.contents import bad_model
+from vllm_tools.model.folder import all_files, chosen_files
+from vllm_tools.model.selection import listing
+from vllm_tools.model.wanted import Wanted, wanted
 from vllm_tools.spec.options import HUB_VARIABLES
 
 # The answer for each endpoint, model and token. Locking and building both need it, and should ask and warn once.
 _rejected: dict[tuple[str | None, str, str | None], bool] = {}
+# A build may make its recipe several times.
+_contexts: dict[str, Path] = {}
 
 
 @dataclass(frozen=True)
@@ -43,15 +49,31 @@ class Model:
 
     @property
     def wanted(self) -> Wanted:
-        return wanted(self.args, self.include)
+        return wanted(self.name, self.args, self.include)
 
     @property
     def lock_inputs(self) -> dict[str, object]:
         return lock.inputs(self.name, self.wanted)
 
 
+def _in_image(folder: Path | None, beside: Path, place: str, value: str) -> str:
+    """A path of this machine as the image has it: within the model, or as the text of a chat template."""
+    path = Path(os.path.abspath(beside / os.path.expanduser(value)))
+    if references.SUBFOLDER.fullmatch(place) or not os.path.exists(path):
+        return value
+    if folder and path.is_relative_to(folder):
+        return str(FOLDER / path.relative_to(folder))
+    if place != "chat-template":
+        return value
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise bad_model(f"{value} cannot be read: {error}.", "Save it as UTF-8 text.") from None
+
+
 def named(text: str, args: list[str], include: list[str], beside: Path = Path()) -> Model:
     """A folder wins over a Hub name, as in vLLM."""
+    wanted(text, args, include)  # No message may show a secret that they hold.
     if text and (folder := beside / Path(text).expanduser()).is_dir():
         # A snapshot in the Hub's cache lies in models--OWNER--NAME/snapshots/COMMIT.
         path = Path(os.path.abspath(folder))
@@ -61,13 +83,14 @@ def named(text: str, args: list[str], include: list[str], beside: Path = Path())
             if repository.startswith("models--")
             else path.name
         )
-        return Model(name.replace("@", "-"), args, include, folder)
+        args = references.changed(args, partial(_in_image, path, beside))
+        return Model(name.replace("@", "-").lstrip("-") or "model", args, include, folder)
     if not hub.is_model_name(split_name(text)[0]) or text.endswith("@"):
         raise bad_model(
             f"{text!r} is neither a folder here nor the name of a model.",
             "Give a Hugging Face name, as OWNER/NAME or OWNER/NAME@REVISION, or the path of a model folder.",
         )
-    return Model(text, args, include)
+    return Model(text, references.changed(args, partial(_in_image, None, beside)), include)
 
 
 def token(model: str, network: Network) -> str | None:
@@ -105,26 +128,51 @@ def resolved(model: Model, network: Network) -> Model:
         return replace(model, locked=hub_client.resolve(model.name, want, secret))
 
 
-def _folder_context(folder: Path, want: Wanted) -> Path:
-    """A context holds a link, and not its target. So a folder with links is replaced by one with the files."""
-    names = chosen_files(folder, want)
-    if not any((folder / name).is_symlink() for name in names):
-        return folder
-    copy = paths.state_dir() / "models" / hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
+def _folder_context(folder: Path, names: list[str], lasting: bool) -> Path:
+    """The engine is sent a whole context, and a link without its target. So it gets a folder of only these files."""
+    identity = repr((folder.resolve(), names, lasting or os.getpid()))
+    copy = paths.state_dir() / "models" / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    if not lasting:
+        atexit.register(shutil.rmtree, copy, ignore_errors=True)
     shutil.rmtree(copy, ignore_errors=True)
     for name in names:
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
         try:
             (copy / name).hardlink_to((folder / name).resolve())
         except OSError:
-            shutil.copy2(folder / name, copy / name)
+            _copy(folder / name, copy / name)
     return copy
 
 
-def context(model: Model) -> Path | None:
-    if model.folder:
-        return model.folder if model.locked else _folder_context(model.folder, model.wanted)
-    return files.context({lock.NAME: model.locked.text().encode()}) if model.locked else None
+def _copy(source: Path, target: Path) -> None:
+    try:
+        shutil.copy2(source, target)
+    except OSError as error:
+        raise ToolError(
+            f"{source} could not be copied to {target.parent}: {error.strerror}.",
+            "Set VLLM_IMAGES_STATE to a folder on the model's file system, where no copy is needed.",
+        ) from None
+
+
+def context(model: Model, lasting: bool = True) -> Path:
+    """Says which files are taken. A context that is not `lasting` is removed when the command ends."""
+    if (key := repr(model)) in _contexts:
+        return _contexts[key]
+    if model.locked:
+        whole.check_arguments(names := list(model.locked.files), model.wanted)
+        found = model.folder or files.context({lock.NAME: model.locked.text().encode()})
+        others = 0
+    else:
+        assert model.folder
+        names = chosen_files(model.folder, model.wanted)
+        found = _folder_context(model.folder, names, lasting)
+        others = len(all_files(model.folder)) - len(names)
+    ui.say(f"Taking {len(names)} files of {model.served_name}: {listing(names)}")
+    if others:
+        ui.say(
+            f"The model does not refer to the folder's other files ({others}). --model-include takes more."
+        )
+    return _contexts.setdefault(key, found)
 
 
 def build_arguments(model: Model) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """A model through the real stages: from a folder, from the Hub, and from an image file's offline folder."""
 
+import json
 import shutil
 
 import pytest
@@ -8,11 +9,18 @@ from support import builds, tiny_model
 from support.command import fails, succeeds, vllm_images
 from support.projects import write_image_file
 from support.tiny_model import NAME
+from vllm_tools.launcher import arguments, image_model
 from vllm_tools.model import WEIGHT_LAYERS, lock
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
 SHARD = tiny_model.LOADED[1]
+LIST_OPTIONS = """
+import json
+from vllm.entrypoints.cli.serve import FlexibleArgumentParser, make_arg_parser
+actions = make_arg_parser(FlexibleArgumentParser())._actions
+print(json.dumps({flag[2:]: each.nargs for each in actions for flag in each.option_strings if flag[1] == "-"}))
+"""
 
 
 @pytest.fixture
@@ -23,6 +31,19 @@ def model(tmp_path):
 def held(containers, image):
     listed = containers.run(image, ["sh", "-c", "cd /opt/model && sha256sum --quiet -c SHA256SUMS && ls"])
     return sorted(set(listed.stdout.split()) - {"SHA256SUMS"})
+
+
+def test_the_launcher_reads_options_as_vllms_parser_does(image, containers):
+    counts = json.loads(containers.run(image, ["python", "-c", LIST_OPTIONS]).stdout.splitlines()[-1])
+    assert [name for name in counts if list(arguments.parse([f"--{name}"])) != [name]] == [
+        "device-memory-utilization"
+    ]
+    several = {name for name, count in counts.items() if count in ("+", "*")}
+    assert {name for name in several if not arguments.SEVERAL_VALUES.fullmatch(name)} == set()
+    switches = {name for name, count in counts.items() if count == 0}
+    assert set(filter(arguments.SWITCH.fullmatch, counts)) <= switches
+    only_on = {name for name in switches if not name.startswith("no-") and f"no-{name}" not in counts}
+    assert only_on <= set(image_model.ONLY_ON)
 
 
 def test_the_same_weights_give_the_same_layers_on_another_machine(hosts, model, containers, tmp_path):
@@ -36,14 +57,26 @@ def test_the_same_weights_give_the_same_layers_on_another_machine(hosts, model, 
     old, new = (builds.layers(containers.client, image) for image in (first, second))
     assert len(old) <= len(stock) + WEIGHT_LAYERS + 1
     assert len(set(old) & set(new) - set(stock)) == 3
+    paths = [
+        containers.run(image, ["sh", "-c", "ls /opt/models/*/config.json"]).stdout
+        for image in (first, second)
+    ]
+    assert [path.partition("-")[2] for path in paths] == ["my-model/config.json\n", "elsewhere/config.json\n"]
+    assert paths[0].partition("-")[0] != paths[1].partition("-")[0]
 
 
-def test_plain_docker_build_refuses_a_model_context_with_no_name(hosts, model, containers, engine):
+def test_plain_docker_build_chooses_and_checks_a_folders_files(hosts, model, containers, engine):
+    (model / "hf_token.txt").write_text("private")
     tag = builds.new_tag(containers)
     command = [*builds.printed_command("--tag", tag, env=hosts.environment), f"--build-context=model={model}"]
     assert "add --build-arg MODEL=NAME" in builds.run_docker(engine, command).stderr
-    succeeds(builds.run_docker(engine, [*command, "--build-arg=MODEL=mine"]))
+    command.append("--build-arg=MODEL=mine")
+    succeeds(builds.run_docker(engine, command))
     assert held(containers, tag) == tiny_model.LOADED
+    said = builds.run_docker(engine, [*command, "--build-arg=MODEL_ARGS='--api-key hunter2'"]).stderr
+    assert ("anyone who pulls" in said, "hunter2" in said) == (True, False)
+    (model / SHARD).write_bytes(b"")
+    assert f"{SHARD} is empty" in builds.run_docker(engine, command).stderr
 
 
 def test_the_lock_holds_the_commit_until_an_upgrade_and_fetch_takes_it_offline(
@@ -79,7 +112,7 @@ def test_the_lock_holds_the_commit_until_an_upgrade_and_fetch_takes_it_offline(
         assert {path.rpartition("/")[2] for path in hub.asked if NAME in path} == {"config.json", SHARD}
         hub.asked.clear()
         succeeds(run(*offline))
-        assert (held(containers, tag), hub.asked) == (tiny_model.LOADED, [])
+        assert (held(containers, tag), hub.asked) == (tiny_model.FROM_HUB, [])
         assert f"{hub.commit[:12]} -> {moved[:12]}" in succeeds(run("lock", "--upgrade"))
         assert f"the model {NAME}." in fails(run(*offline))
 
@@ -90,4 +123,4 @@ def test_plain_docker_build_downloads_from_the_hub(same_choices, model, containe
         command = builds.printed_command(*same_choices, "--tag", tag, env=builds.with_local_base({}))
         command += [f"--build-arg=MODEL={NAME}@main", f"--build-arg=HF_ENDPOINT={hub.server.url}"]
         succeeds(builds.run_docker(engine, command))
-    assert held(containers, tag) == tiny_model.LOADED
+    assert held(containers, tag) == tiny_model.FROM_HUB

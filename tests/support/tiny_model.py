@@ -95,6 +95,7 @@ LOADED = [
     "tokenizer.json",
     "tokenizer_config.json",
 ]
+FROM_HUB = ["README.md", *LOADED]
 
 
 def write_lora(folder):
@@ -128,6 +129,8 @@ class Hub(dict):
             tree.append({"type": "file", "path": name, "size": len(content), "oid": digest[:40]})
             if name.endswith((".safetensors", ".bin")):
                 tree[-1]["lfs"] = {"oid": digest, "size": len(content), "pointerSize": 130}
+            else:
+                tree[-1]["oid"] = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
             for revision in ("main", commit):
                 self[f"/{self.name}/resolve/{revision}/{name}"] = (
                     200,

@@ -49,7 +49,23 @@ def test_numbers_take_vllms_suffixes(text, value):
 def test_the_command_line_wins_over_the_config_file(tmp_path):
     (tmp_path / "c.yaml").write_text("port: 9000\nhost: '::'\nheadless: false\nenforce_eager: true\n")
     options = arguments.parse(["--port=9001", "--config", "c.yaml"], cwd=str(tmp_path))
-    assert options == {"port": "9001", "host": "::", "enforce-eager": "", "config": "c.yaml"}
+    assert options == {
+        "port": "9001",
+        "host": "::",
+        "no-headless": "",
+        "enforce-eager": "",
+        "config": "c.yaml",
+    }
+
+
+def test_an_abbreviation_is_its_option():
+    line = "--api-k a b --revis v2 --reasoning-parser x --kv-cache-memory 1G -sc.num_speculative_tokens 2"
+    words = line.split()
+    assert list(arguments.parse(words)) == [
+        *("api-key", "revision", "reasoning-parser", "kv-cache-memory-bytes"),
+        "speculative-config.num_speculative_tokens",
+    ]
+    assert arguments.without(words, ["api-key", "speculative-config"]) == words[3:-2]
 
 
 @pytest.mark.parametrize("content", [None, b"", b"- a list", b"port: [", b"\xff\x00"])
@@ -119,6 +135,8 @@ def test_the_import_path_is_the_one_that_python_uses(tmp_path, monkeypatch, flag
         ("--port 1 a", "a"),
         ("--port=1 a", "a"),
         ("--port 1", ""),
+        ("--enforce-eager a --port 1", "a"),
+        ("--cudagraph-capture-sizes 1 2", ""),
         ("--model b --served-model-name x y", "b"),
         ("", ""),
     ],

@@ -1,7 +1,9 @@
 """`--model` and `[model]` up to the build command, with the Hub's client against a Hub on loopback."""
 
+import json
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,8 @@ from support import tiny_model
 from support.command import fails, succeeds, vllm_images
 from support.tiny_model import NAME
 from vllm_images import model
+from vllm_images.image_file import model as image_files
+from vllm_images.image_file import model_table
 from vllm_images.network import Network
 from vllm_images.paths import CONTEXT
 from vllm_tools.model import lock
@@ -30,10 +34,10 @@ def printed(hub, *options, **variables):
 
 
 def test_a_hub_model_is_locked_and_its_token_is_a_secret(hub, tmp_path):
-    found = printed(hub, "--model", NAME, "--", "--chat-template", "a 'b' $c", HF_TOKEN="hf_secret")
+    found = printed(hub, "--model", NAME, "--", "--chat-template", "{{ 'b' }} $c", HF_TOKEN="hf_secret")
     assert found["MODEL"] == f"{NAME}@{hub.commit}"
-    assert shlex.split(found["MODEL_ARGS"]) == ["--chat-template", "a 'b' $c"]
-    assert list(lock.read_lock(tmp_path / found["model"]).files) == tiny_model.LOADED
+    assert shlex.split(found["MODEL_ARGS"]) == ["--chat-template", "{{ 'b' }} $c"]
+    assert list(lock.read_lock(tmp_path / found["model"]).files) == tiny_model.FROM_HUB
     assert "id=hf_token,env=HF_TOKEN" in found["all"]
     assert "hf_secret" not in found["all"]
     assert not [path for path in hub.asked if path.endswith(".safetensors")]
@@ -67,6 +71,45 @@ def test_a_snapshot_in_the_hubs_cache_has_the_hubs_name_and_no_links(hub, tmp_pa
     assert printed(hub, "--model", tmp_path / "tiny")["MODEL"] == "tiny"
 
 
+def test_the_engine_is_sent_only_the_listed_files_of_a_folder(hub, tmp_path):
+    for name in ("hf_token.txt", "train.json", "mine.jinja"):
+        (tmp_path / "tiny" / name).write_text("{}")
+    found = printed(hub, "--model", tmp_path / "tiny", "--", "--chat-template", tmp_path / "tiny/mine.jinja")
+    assert {path.name for path in Path(found["model"]).rglob("*")} == {*tiny_model.LOADED, "mine.jinja"}
+    assert found["MODEL_ARGS"] == "--chat-template /opt/model/mine.jinja"
+    assert "Taking 8 files of tiny: config.json, mine.jinja, model-*-of-00003.safetensors," in found["all"]
+
+
+def test_a_chat_template_outside_the_model_is_recorded_as_text(hub, tmp_path):
+    (template := tmp_path / "mine.jinja").write_text(text := "{% set key = 'é' %}\n{{ key }}\n")
+    found = printed(hub, "--model", NAME, "--", "--chat-template", template)
+    assert shlex.split(found["MODEL_ARGS"]) == ["--chat-template", text]
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "config.json"])
+def test_a_mirrors_wrong_bytes_in_a_small_file_are_not_locked(hub, file):
+    status, headers, content = hub[path := f"/{NAME}/resolve/{hub.commit}/{file}"]
+    hub[path] = status, headers, content.replace(b"256", b"255")
+    said = fails(vllm_images("build", "--print", "--model", NAME, env=hub.environment))
+    assert f"{file} of {NAME} does not have the locked hash" in said
+
+
+def test_a_web_page_that_a_mirror_lists_as_the_file_is_not_locked(hub, tmp_path):
+    (tmp_path / "tiny/merges.txt").write_text("<html>Sign in</html>")
+    hub.publish(tmp_path / "tiny")
+    said = fails(vllm_images("build", "--print", "--model", NAME, env=hub.environment))
+    assert "merges.txt is a web page" in said
+
+
+@pytest.mark.parametrize(
+    "options",
+    [[NAME, "--", "--api-key hunter2"], [NAME, "--", "--hf-tok", "hunter2"], ["s3://me:hunter2@a/b"]],
+)
+def test_a_secret_is_refused_and_not_shown(hub, options):
+    said = fails(vllm_images("build", "--print", "--model", *options, env=hub.environment))
+    assert ("anyone who pulls" in said, "hunter2" in said) == (True, False)
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [
@@ -74,7 +117,7 @@ def test_a_snapshot_in_the_hubs_cache_has_the_hubs_name_and_no_links(hub, tmp_pa
         (["--model", f"{NAME}@v9"], "no revision"),
         (["--model", "./absent"], "neither a folder"),
         (["--model", NAME, "--target", "vllm-dev"], "Only vllm-openai"),
-        (["--model", NAME, "--", "--hf-token", "a"], "anyone who pulls"),
+        (["--model", NAME, "--", "--tokenizer", "acme/other"], "not among the model's files"),
         (["--", "--max-model-len", "8"], "there is no --model"),
     ],
 )
@@ -111,8 +154,24 @@ def test_a_wrong_or_unlocked_table_is_refused(hub, image_file, table, said):
 
 def test_a_folder_is_relative_to_the_image_file_and_needs_no_lock(hub, image_file, tmp_path):
     found = printed(hub, *image_file('name = "../tiny"\nargs = ["--seed=1"]'))
-    assert (found["MODEL"], found["MODEL_ARGS"], found["model"]) == (
-        "tiny",
-        "--seed=1",
-        str(tmp_path / "tiny"),
+    assert (found["MODEL"], found["MODEL_ARGS"]) == ("tiny", "--seed=1")
+    assert Path(found["model"], "config.json").samefile(tmp_path / "tiny/config.json")
+
+
+def test_a_lock_of_the_first_release_keeps_its_files(hub, image_file, tmp_path):
+    options = image_file(f'name = "{NAME}"\nargs = ["--tokenizer", "/opt/model"]')
+    fields = {
+        "format": 1,
+        "name": NAME,
+        "commit": hub.commit,
+        "files": dict.fromkeys(tiny_model.LOADED, "0" * 64),
+    }
+    text = (
+        json.dumps(fields | {"inputs": {"model": NAME, "load_format": "auto", "include": []}}, indent=2)
+        + "\n"
     )
+    (folder := tmp_path / "team/vllm-image.lock/model").mkdir()
+    (folder / lock.NAME).write_text(text)
+    assert Path(printed(hub, *options)["model"], lock.NAME).read_text() == text
+    file = image_files.find(tmp_path / "team")
+    assert list(model_table.lock_texts(file, Network(), upgrade=False).values()) == [text]

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 _ALIASES = {
     "-h": "help",
@@ -10,15 +11,35 @@ _ALIASES = {
     "-pp": "pipeline-parallel-size",
     "-dp": "data-parallel-size",
     "-dpl": "data-parallel-size-local",
+    "-ac": "attention-config",
+    "-cc": "compilation-config",
+    "-sc": "speculative-config",
+    "-ep": "enable-expert-parallel",
+    "-q": "quantization",
     "device-memory-utilization": "gpu-memory-utilization",
-    "kv-cache-memory": "kv-cache-memory-bytes",
 }
 # The options that say where and how a server listens. None of them is a secret.
 LISTENING = ("grpc", "headless", "host", "port", "ssl-cert-reqs", "ssl-certfile", "uds")
+# vLLM takes any abbreviation that fits one option. These are the options whose abbreviations are recognised here.
+# An option whose whole name begins one of them must be listed too.
+SPELLED_OUT = (
+    *LISTENING,
+    *("api-key", "hf-token", "shutdown-timeout", "kv-cache-memory-bytes", "enforce-eager", "max-model-len"),
+    *("model", "revision", "served-model-name", "load-format", "trust-remote-code", "no-trust-remote-code"),
+    *("tokenizer", "skip-tokenizer-init", "chat-template", "generation-config", "hf-config-path"),
+    *("hf-overrides", "speculative-config", "spec-model", "spec-method", "lora-modules", "default-mm-loras"),
+    *("tool-parser-plugin", "reasoning-parser", "reasoning-parser-plugin", "model-loader-extra-config"),
+)
+# A word is the model if no option takes it. vLLM itself refuses a second model that follows any other switch.
+SWITCH = re.compile(r"(no|enable|disable|enforce|trust|skip)-(?!access-log-for).*|async-scheduling|headless")
+SEVERAL_VALUES = re.compile(
+    r"api-key|served-model-name|lora-modules|numa-bind-.*"
+    r"|.*-(domains|traces|params|sizes|buckets|patterns|layers|processors|ids|names)"
+)
 
 
 class Options(dict[str, str]):
-    """Values by long option name, with no dashes in front. A switch has the value ""."""
+    """Values by long option name, with no dashes in front. A switch has the value "", also as no-NAME."""
 
     def number(self, name: str, default: float) -> float:
         """The value as a number, with vLLM's suffixes (k is 1000, K is 1024).
@@ -31,6 +52,29 @@ class Options(dict[str, str]):
         digits, suffix = match.groups()
         power = "kmgt".index(suffix.lower()) + 1 if suffix else 0
         return float(digits) * float((1024 if suffix.isupper() else 1000) ** power)
+
+
+class Word(NamedTuple):
+    """One argument. `flag` is "--port" or "--port=", or is empty in a word that is only a value."""
+
+    option: str  # Empty for a word that no option takes.
+    flag: str
+    value: str
+
+
+def words(arguments: Sequence[str]) -> Iterator[Word]:
+    option = ""
+    for argument in arguments:
+        if re.match(r"--?[A-Za-z]", argument):
+            flag, equals, value = argument.partition("=")
+            option = _name(flag)
+            yield Word(option, flag + equals, value)
+            if equals or SWITCH.fullmatch(option):
+                option = ""
+        else:
+            yield Word(option, "", argument)
+            if not SEVERAL_VALUES.fullmatch(option):
+                option = ""
 
 
 def parse(arguments: Sequence[str], cwd: str = ".") -> Options:
@@ -47,29 +91,25 @@ def parse(arguments: Sequence[str], cwd: str = ".") -> Options:
 
 def model(arguments: Sequence[str], options: Options) -> str:
     """The model's name or path. A positional argument wins over --model and the --config file."""
-    if arguments and not arguments[0].startswith("-"):
-        return arguments[0]
-    if "model" in options or len(arguments) < 2 or arguments[-1].startswith("-"):
-        return options.get("model", "")
-    # The last word is the model, unless it may be the value of the option before it.
-    return arguments[-1] if "=" in arguments[-2] or not arguments[-2].startswith("-") else ""
+    positional = (word.value for word in words(arguments) if not word.option)
+    return next(positional, "") or options.get("model", "")
 
 
 def without(arguments: Sequence[str], names: Collection[str]) -> list[str]:
-    """Leave out these options with their values, and their `--no-` forms."""
+    """Leave out these options with their values, their `--no-` forms and their `--NAME.KEY` forms."""
     unwanted = {name.removeprefix("no-") for name in names}
-    kept, keep = [], True
-    for argument in arguments:
-        if re.match(r"--?[A-Za-z]", argument):
-            keep = _name(argument.partition("=")[0]).removeprefix("no-") not in unwanted
-        if keep:
-            kept.append(argument)
-    return kept
+    return [
+        word.flag + word.value
+        for word in words(arguments)
+        if unwanted.isdisjoint({word.option.removeprefix("no-"), word.option.partition(".")[0]})
+    ]
 
 
 def _name(flag: str) -> str:
-    name = flag[2:].replace("_", "-") if flag.startswith("--") else flag
-    return _ALIASES.get(name, name)
+    name, dot, key = flag.removeprefix("--").partition(".")
+    name = name.replace("_", "-")
+    meant = [option for option in SPELLED_OUT if option.startswith(name)]
+    return (meant[0] if len(meant) == 1 else _ALIASES.get(name, name)) + dot + key
 
 
 def _config(path: str) -> dict[str, str]:
@@ -84,7 +124,6 @@ def _config(path: str) -> dict[str, str]:
     if not isinstance(config, dict):
         return {}
     return {
-        _name(f"--{key}"): "" if value is True else str(value)
+        _name(f"--no-{key}" if value is False else f"--{key}"): "" if isinstance(value, bool) else str(value)
         for key, value in config.items()
-        if value is not False
     }

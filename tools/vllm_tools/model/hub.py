@@ -1,21 +1,26 @@
 """Locks and downloads a model with the Hub's own client, which the command and the image both have."""
 
+import hashlib
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from vllm_tools.advice import classify
 from vllm_tools.build.index import sha256
 from vllm_tools.errors import ToolError
 from vllm_tools.model import lock, split_name
-from vllm_tools.model.selection import Wanted, bad_model, select
+from vllm_tools.model.contents import bad_model, verify
+from vllm_tools.model.selection import select
+from vllm_tools.model.wanted import Wanted
+from vllm_tools.spec.secrets import hide
 
 _TOKEN = "set HF_TOKEN to a valid token that may read it. Plain `docker build` takes --secret id=hf_token,env=HF_TOKEN"
 
 
 @contextmanager
-def _explained(model: str) -> Iterator[None]:
+def _explained(model: str, file: str = "") -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -32,16 +37,31 @@ def _explained(model: str) -> Iterator[None]:
         raise bad_model(f"{model} does not exist, or is private", f"check its name, or {_TOKEN}") from None
     except Exception as error:  # The client's HTTP library differs between its versions.
         raise ToolError(
-            f"{model} could not be downloaded: {error}",
+            hide(f"{file and f'{file} of '}{model} could not be downloaded: {error}"),
             "check the disk, the connection, HTTPS_PROXY, SSL_CERT_FILE and HF_ENDPOINT, or give a model folder",
             code=classify(str(error)),
         ) from error
 
 
-def _download(name: str, commit: str, file: str, folder: Path, token: str | None) -> Path:
+def _download(name: str, commit: str, file: str, digest: str, folder: Path, token: str | None) -> Path:
+    """`digest` is the file's SHA-256, or its shorter ID as a git blob."""
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download(name, file, revision=commit, local_dir=folder, token=token or False))
+    with _explained(f"{name}@{commit}", file):
+        path = Path(hf_hub_download(name, file, revision=commit, local_dir=folder, token=token or False))
+    if digest != (sha256(path) if len(digest) == 64 else _blob_id(path.read_bytes())):
+        path.unlink()
+        raise ToolError(
+            f"{file} of {name} does not have the locked hash",
+            "the copy at the Hub or its mirror is damaged or was replaced; repair it there, or change HF_ENDPOINT",
+            code="hash-mismatch",
+        )
+    verify(file, path)
+    return path
+
+
+def _blob_id(content: bytes) -> str:
+    return hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False).hexdigest()
 
 
 def resolve(model: str, want: Wanted, token: str | None) -> lock.ModelLock:
@@ -50,29 +70,23 @@ def resolve(model: str, want: Wanted, token: str | None) -> lock.ModelLock:
     from huggingface_hub.hf_api import RepoFile
 
     name, revision = split_name(model)
-    with _explained(model), tempfile.TemporaryDirectory() as scratch:
+    with _explained(model):
         api = HfApi(token=token or False)
         commit = str(api.model_info(name, revision=revision or None).sha)
         tree = api.list_repo_tree(name, revision=commit, recursive=True)
-        large = {entry.path: entry.lfs for entry in tree if isinstance(entry, RepoFile)}
+        entries = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+    digests = {file: entry.lfs.sha256 if entry.lfs else entry.blob_id for file, entry in entries.items()}
+    with tempfile.TemporaryDirectory() as scratch:
 
-        def local(file: str) -> Path:
-            return _download(name, commit, file, Path(scratch), token)
+        @cache
+        def locate(file: str) -> Path:
+            return _download(name, commit, file, digests[file], Path(scratch), token)
 
-        chosen = select(large, lambda file: local(file).read_bytes(), want)
-        files = {file: known.sha256 if (known := large[file]) else sha256(local(file)) for file in chosen}
+        chosen = select(entries, locate, want, is_repository=True)
+        files = {file: digests[file] if entries[file].lfs else sha256(locate(file)) for file in chosen}
     return lock.ModelLock(name, commit, files, lock.inputs(model, want))
 
 
 def download(locked: lock.ModelLock, file: str, folder: Path, token: str | None) -> Path:
     """The client leaves its own notes in `folder`/.cache."""
-    with _explained(f"{locked.name}@{locked.commit}"):
-        path = _download(locked.name, locked.commit, file, folder, token)
-    if sha256(path) != locked.files[file]:
-        path.unlink()
-        raise ToolError(
-            f"{file} of {locked.name} does not have the locked hash",
-            "the copy at the Hub or its mirror is damaged or was replaced; repair it there, or change HF_ENDPOINT",
-            code="hash-mismatch",
-        )
-    return path
+    return _download(locked.name, locked.commit, file, locked.files[file], folder, token)

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from vllm_tools.errors import ToolError
-from vllm_tools.model.selection import Wanted
+from vllm_tools.model.wanted import Wanted
 
 NAME = "vllm-image-model.json"
 FORMAT = 1

@@ -11,13 +11,13 @@ from pathlib import Path
 from vllm_tools import errors
 from vllm_tools.build import OUT, network, read_slice
 from vllm_tools.build.index import sha256
-from vllm_tools.model import FOLDER, WEIGHT_LAYERS, hub, lock, split_name
+from vllm_tools.model import FOLDER, SUMS, WEIGHT_LAYERS, hub, lock, own_path, split_name, whole
+from vllm_tools.model.contents import WEIGHTS, verify
 from vllm_tools.model.folder import chosen_files
-from vllm_tools.model.selection import Wanted
+from vllm_tools.model.selection import listing
+from vllm_tools.model.wanted import Wanted
 
 CONTEXT = Path("/model")
-SUMS = "SHA256SUMS"
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")
 
 
 def layers(sizes: Mapping[str, int]) -> dict[str, int]:
@@ -25,7 +25,7 @@ def layers(sizes: Mapping[str, int]) -> dict[str, int]:
     placed = dict.fromkeys(sizes, 0)
     filled = dict.fromkeys(range(1, WEIGHT_LAYERS + 1), 0)
     for name in sorted(
-        (name for name in sizes if name.endswith(_WEIGHTS)), key=lambda name: (-sizes[name], name)
+        (name for name in sizes if name.endswith(WEIGHTS)), key=lambda name: (-sizes[name], name)
     ):
         placed[name] = min(filled, key=filled.__getitem__)
         filled[placed[name]] += sizes[name]
@@ -56,6 +56,8 @@ def _from_context(want: Wanted, locked: lock.ModelLock | None, folder: Path) -> 
                 "copy the folder again, or run `vllm-images fetch` on it",
                 code="hash-mismatch",
             )
+        if locked:
+            verify(name, CONTEXT / name)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(CONTEXT / name, folder / name)
     return hashes
@@ -74,17 +76,23 @@ def main() -> None:
     (files := OUT / "files").mkdir(parents=True)
     has_files = any(path.name != lock.NAME for path in CONTEXT.iterdir())
     hashes = _from_context(want, locked, files) if has_files else _from_hub(model, want, locked, files)
+    if locked:  # A lock fixes the files, but not the arguments that they must suffice for.
+        whole.check(hashes, files.joinpath, want)
+    print(f"Took {len(hashes)} files: {listing(hashes)}")
     (files / SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sorted(hashes.items())))
+    link = Path(f"{OUT}/0{own_path(model, (files / SUMS).read_bytes())}")
     for number in range(WEIGHT_LAYERS + 1):
         (OUT / str(number)).mkdir()
     for name, number in layers({name: (files / name).stat().st_size for name in [*hashes, SUMS]}).items():
         (target := Path(f"{OUT}/{number}{FOLDER}", name)).parent.mkdir(parents=True, exist_ok=True)
         (files / name).rename(target)
     shutil.rmtree(files)
+    link.parent.mkdir()
+    link.symlink_to(os.path.relpath(f"{OUT}/0{FOLDER}", link.parent))
     # The same weights then give the same layers, on any machine and at any time.
     for path in OUT.rglob("*"):
         path.chmod(0o755 if path.is_dir() else 0o644)
-        os.utime(path, (0, 0))
+        os.utime(path, (0, 0), follow_symlinks=False)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_tools.errors import ToolError
-from vllm_tools.model.selection import split_words, wanted
+from vllm_tools.model.wanted import split_words, wanted
 
 
 def model_input(arguments: Mapping[str, str], context: Path) -> dict[str, Any]:
@@ -17,4 +17,5 @@ def model_input(arguments: Mapping[str, str], context: Path) -> dict[str, Any]:
             "add --build-arg MODEL=NAME, with the name that the model is to be served under",
             code="conflicting-options",
         )
-    return {"model": arguments["MODEL"], "wanted": wanted(words["MODEL_ARGS"], words["MODEL_INCLUDE"])}
+    model = arguments["MODEL"]
+    return {"model": model, "wanted": wanted(model, words["MODEL_ARGS"], words["MODEL_INCLUDE"])}
