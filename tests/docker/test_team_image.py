@@ -1,6 +1,7 @@
 """An image file through the real stages: on the tiny lock, and as the example repository at full size."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -42,7 +43,7 @@ def team(hosts, tmp_path_factory):
             user="root",
             sources="upstream",
             labels={"com.acme.note": TEXT},
-            env={"NOTE": TEXT, "EMPTY": "", "API_TOKEN": "hunter2"},
+            env={"NOTE": TEXT, "EMPTY": ""},
         )
         succeeds(vllm_images("lock", "--file", file, env=hosts.environment))
         yield file
@@ -96,7 +97,7 @@ def test_diff_names_the_additions_and_the_few_layers_to_pull(stock, ours, engine
     }
     assert [(each["name"], each["old"]) for each in found["debian"]] == [("zstd", None)]
     assert {"name": "User", "old": "2000:0", "new": "root"} in found["settings"]
-    assert "API_TOKEN" in done.stdout and "hunter2" not in done.stdout
+    assert "NOTE" in done.stdout
     late = layers.layers(engine, ours)[found["shared_layers"] :]
     assert found["pull_bytes"] == sum(layer.size for layer in late) < 50e6
     assert not any("/step/install " in layer.step for layer in late)
@@ -105,6 +106,17 @@ def test_diff_names_the_additions_and_the_few_layers_to_pull(stock, ours, engine
         0,
         2,
     ]
+
+
+def test_a_plain_build_refuses_a_lock_that_lacks_an_entry(team, hosts, engine, containers, tmp_path):
+    file = shutil.copytree(team.parent, tmp_path / "team") / team.name
+    command = builds.printed_command(
+        "--file", file, "--tag", builds.new_tag(containers), env=hosts.environment
+    )
+    (additions,) = file.with_suffix(".lock").glob("*/*/additions.txt")
+    additions.write_text(re.sub(r"^docopt==.*\n(?: .*\n)*", "", additions.read_text(), flags=re.MULTILINE))
+    done = builds.run_docker(engine, command)
+    assert done.returncode and "additions.txt lacks its entry for docopt" in done.stdout + done.stderr
 
 
 def test_diff_takes_an_image_that_has_no_python(stock, hosts):

@@ -9,7 +9,7 @@ import tomllib
 
 import pytest
 
-from support import fake_vllm
+from support import fake_vllm, tiny_model
 from support.fake_vllm import RELEASE, pointed_at, pointed_at_a_copy
 from support.projects import make_project, write_image_file
 from support.wheels import make_wheel
@@ -302,6 +302,27 @@ def test_an_edited_version_stays_and_gets_its_own_hashes(team, locked):
     edit("additions.txt", "pixels==1", "pixels==2")(locked)
     team.lock()
     assert read_additions(locked, "x86_64").pins["pixels"].hashes == (sha256(wheel),)
+
+
+def test_a_damaged_model_lock_is_refused_and_repaired(team, tmp_path, monkeypatch, capsys):
+    name = "vllm-image-model.json"
+    with tiny_model.serve_hub(tiny_model.write_model(tmp_path / "tiny")) as hub:
+        for variable, value in hub.environment.items():
+            monkeypatch.setenv(variable, value)
+        team.lock(model={"name": tiny_model.NAME})
+        before = store.contents(team.file.lock)
+        for damage, message, keeps_the_commit in [
+            (conflict(name), "merge conflict", True),
+            (edit(name, r'^ +"config\.json".*\n'), "was edited", True),
+            (delete(name), "is missing", False),
+        ]:
+            damage(team.file.lock / "model")
+            with pytest.raises(ToolError, match=message):
+                check.check(team.file, None)
+            capsys.readouterr()
+            team.lock()
+            assert store.contents(team.file.lock) == before
+            assert keeps_the_commit == (f"none -> {hub.commit[:12]}" not in capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("resolution", [[], ["--ours"], ["--union"]])

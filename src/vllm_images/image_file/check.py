@@ -8,8 +8,36 @@ from vllm_images.image_file import model_table
 from vllm_images.image_file.model import ImageFile
 from vllm_images.image_file.wanted import Wanted, read_wanted
 from vllm_tools.errors import ToolError
-from vllm_tools.plan.additions import RECORD, pin_files, read_additions, read_record, refuse_conflicts
+from vllm_tools.model.lock import NAME as MODEL_NAME
+from vllm_tools.plan.additions import (
+    RECORD,
+    damaged,
+    digest,
+    pin_files,
+    read_additions,
+    read_record,
+    read_text,
+    refuse_conflicts,
+)
 from vllm_tools.spec.devices import VARIANTS, Variant, device_named
+
+MODEL_LOCK, MODEL_DIGEST = (f"{model_table.FOLDER}/{name}" for name in (MODEL_NAME, "digest.txt"))
+
+
+def model_digest(text: str) -> str:
+    """Of a model's lock, whatever its line ends. A lock of format 1 has none."""
+    return digest(text.split())
+
+
+def _check_model(file: ImageFile) -> None:
+    path, saved = file.lock / MODEL_LOCK, file.lock / MODEL_DIGEST
+    if "model" in file.keys and saved.is_file():
+        if not path.is_file():
+            raise damaged(f"{path} is missing")
+        if model_digest(read_text(path)) != read_text(saved).strip():
+            raise damaged(f"{path} was edited, or merged from two locks")
+    if (model := model_table.read(file)) and not (model.folder or model.locked):
+        raise stale(file, "is out of date: `model` changed")
 
 
 def lock_command(file: ImageFile, device: str | None = None) -> str:
@@ -55,8 +83,7 @@ def current_record(wanted: Wanted, device: str) -> dict[str, Any]:
     if not (locked := [folder for folder in folders if folder in held]):
         cause = f"has no lock of vLLM {folders[0].parent.name} for {device}"
         raise stale(file, cause if file.lock.exists() else "is missing", device)
-    if (model := model_table.read(file)) and not (model.folder or model.locked):
-        raise stale(file, "is out of date: `model` changed")
+    _check_model(file)
     stamp = wanted.stamp()
     records = {}
     for folder in held:

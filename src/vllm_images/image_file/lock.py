@@ -278,6 +278,8 @@ def lock_file(
         earlier = repair.salvaged(file, Path(scratch, "earlier"))
         locker = _Locker(wanted, upgrades, upgrade_all, Path(scratch), earlier.lock)
         texts = model_table.lock_texts(earlier, locker.network, upgrade_all)
+        if check.MODEL_LOCK in texts:
+            texts[check.MODEL_DIGEST] = check.model_digest(texts[check.MODEL_LOCK]) + "\n"
         for name in check.devices(file):
             texts |= _as_it_is(file, name) if device not in (None, name) else {}
         for name in [device] if device else check.devices(file):

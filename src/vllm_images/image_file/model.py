@@ -154,7 +154,7 @@ def read(path: Path) -> ImageFile:
     _refuse_strays(file, text, data, schema.KEYS)
     file.keys.update(schema.validated(file, data))
     if place := next(_secret_places(file), None):
-        fix = "Give a secret to the container when it starts, as with `docker run --env`. A URL's go in ~/.netrc."
+        fix = "Give a secret to the container when it starts. A login for a download goes in ~/.netrc."
         raise secrets.refusal(f"{path}: {place}", fix)
     device_named(file.device)
     one_of("platform", file.keys.get("platform", "linux/amd64"), PLATFORMS)

@@ -1,5 +1,6 @@
 """What `lock` starts from: all that can be trusted in an earlier lock, which may be merged, edited or incomplete."""
 
+import json
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
@@ -8,9 +9,11 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from vllm_images.image_file import model_table
+from vllm_images.image_file.check import MODEL_DIGEST, MODEL_LOCK, model_digest
 from vllm_images.image_file.model import ImageFile
 from vllm_tools.errors import ToolError
 from vllm_tools.plan.additions import RECORD, mark, pin_files, read_record, read_text, record_text
+from vllm_tools.spec.files import parse_json
 from vllm_tools.spec.requirements import Pin, logical_lines, parse_entry
 
 # After each of git's conflict markers, whose lines follow. The common ancestor's are neither side's.
@@ -80,19 +83,26 @@ def _variant(folder: Path, copy: Path) -> None:
         _write(copy / file, "".join(f"{pin.line()}\n" for pin in _pins(folder / file, marks[file])))
 
 
-def _model(path: Path, copy: ImageFile) -> None:
-    """The side that is for the file's model stays, or else any that can be read."""
-    target = copy.lock / model_table.FOLDER / path.name
+def _model(lock: Path, copy: ImageFile) -> None:
+    """The side that is for the file's model stays. If `lock` did not write it so, only its commit does."""
+    sides, digests = _sides(lock / MODEL_LOCK), [each.strip() for each in _sides(lock / MODEL_DIGEST)]
     usable = {}
-    for side in reversed(_sides(path)):
-        _write(target, side)
-        try:
-            model = model_table.read(copy)
-            usable[bool(model and model.locked)] = side
-        except ToolError as error:
-            _drop(target, error)
+    for side in reversed(sides):
+        with suppress(ValueError, LookupError, TypeError):
+            fields = parse_json(side.encode())
+            _write(copy.lock / MODEL_LOCK, side)
+            try:
+                model = model_table.read(copy)
+            except ToolError as error:
+                _drop(copy.lock / MODEL_LOCK, error)
+                continue
+            is_whole = model_digest(side) in digests if digests else len(sides) == 1
+            fields["inputs"] |= (
+                {} if is_whole else {"damaged": True}
+            )  # With other inputs, the Hub is asked again.
+            usable[bool(model and model.locked), is_whole] = json.dumps(fields)
     if usable:
-        _write(target, usable[max(usable)])
+        _write(copy.lock / MODEL_LOCK, usable[max(usable)])
 
 
 def salvaged(file: ImageFile, scratch: Path) -> ImageFile:
@@ -100,6 +110,5 @@ def salvaged(file: ImageFile, scratch: Path) -> ImageFile:
     copy = replace(file, lock=scratch)
     for folder in file.lock.glob("[0-9]*/*/"):
         _variant(folder, scratch / folder.relative_to(file.lock))
-    for path in file.lock.glob(f"{model_table.FOLDER}/*.json"):
-        _model(path, copy)
+    _model(file.lock, copy)
     return copy

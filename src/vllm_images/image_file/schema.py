@@ -95,7 +95,7 @@ def _explained(file: ImageFile, kind: str, key: str, *inner: str | int) -> ToolE
         return file.fault(
             f"`{key}` must be {_EXPECTED[kind]}", "`vllm-images init` writes a file with examples."
         )
-    fix = "Put quotes around a number too, and around a name that has dots."
+    fix = "Put quotes around numbers too, and around a name that has dots."
     return file.fault(f"{file.place(key, *inner)} must be {_EXPECTED[kind]}", fix)
 
 

@@ -62,7 +62,7 @@ class Additions:
         return {name: pin.version for name, pin in self.pins.items()} | local
 
 
-def _damaged(cause: str) -> ToolError:
+def damaged(cause: str) -> ToolError:
     return ToolError(cause, _REPAIR, code="bad-lock")
 
 
@@ -81,13 +81,13 @@ def pin_files(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=asdict).encode()).hexdigest()
 
 
 def mark(pin: Pin) -> str:
     """Its version, and enough of its hashes to see that they were changed by mistake."""
-    return f"{pin.version} {_digest(sorted(pin.hashes))[:12]}"
+    return f"{pin.version} {digest(sorted(pin.hashes))[:12]}"
 
 
 def sealed(record: Mapping[str, Any], files: Files, release: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def sealed(record: Mapping[str, Any], files: Files, release: Mapping[str, Any]) 
     whole["pins"] = {
         file: {name: mark(files[file][name]) for name in sorted(files[file])} for file in sorted(files)
     }
-    return whole | {"digest": _digest([whole, release])}
+    return whole | {"digest": digest([whole, release])}
 
 
 def record_text(record: Mapping[str, Any]) -> str:
@@ -129,7 +129,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
             return record
     except (ValueError, LookupError, TypeError, AttributeError):
         pass
-    raise _damaged(f"{path} is damaged")
+    raise damaged(f"{path} is damaged")
 
 
 def _changed_pins(folder: Path, record: Mapping[str, Any], files: Files) -> Iterator[str]:
@@ -173,7 +173,7 @@ def _whole_files(folder: Path, record: Mapping[str, Any], arch: str) -> Files:
     groups += [f"build/{name}" for name, each in record["local"].items() if not each.version]
     needed = {FROM_IMAGE_FILE, "../release.json", *record["pins"], *(f"{group}.txt" for group in groups)}
     if missing := sorted(file for file in needed if not (folder / file).is_file()):
-        raise _damaged(f"{os.path.normpath(folder / missing[0])} is missing")
+        raise damaged(f"{os.path.normpath(folder / missing[0])} is missing")
     try:
         release = read_release(folder.parents[1], folder.parent.name)
         files = {file: read_lock(folder / file, arch) for file in pin_files(folder)}
@@ -182,11 +182,11 @@ def _whole_files(folder: Path, record: Mapping[str, Any], arch: str) -> Files:
             *_unmet(folder, record, files),
         ]
     except ToolError as error:
-        raise (error if error.code == "lock-too-new" else _damaged(error.cause)) from None
+        raise (error if error.code == "lock-too-new" else damaged(error.cause)) from None
     if faults:
-        raise _damaged(faults[0])
+        raise damaged(faults[0])
     if record["format"] > 1 and record.get("digest") != sealed(record, files, release)["digest"]:
-        raise _damaged(f"{folder} or its release.json was edited, or merged from two locks")
+        raise damaged(f"{folder} or its release.json was edited, or merged from two locks")
     return files
 
 
@@ -197,7 +197,7 @@ def read_additions(folder: Path, arch: str) -> Additions:
         return Additions()  # A release's own lock.
     refuse_conflicts(folder)
     if not (record := read_record(folder)):
-        raise _damaged(f"{folder / RECORD} is missing")
+        raise damaged(f"{folder / RECORD} is missing")
     if (locked := record["inputs"]["arch"]) != arch:
         raise ToolError(
             f"the image file is locked for {locked}, and this build is for {arch}",
