@@ -46,7 +46,7 @@ Wheelhouse = Annotated[Path | None, declared("wheelhouse")]
 Extras = Annotated[list[str] | None, declared("extra")]
 OverrideTritonKernels = Annotated[bool, declared("override_triton_kernels")]
 Refresh = Annotated[bool, declared("refresh")]
-ModelName = Annotated[str | None, declared("model")]
+ModelName = Annotated[list[str] | None, declared("model")]
 ModelInclude = Annotated[list[str] | None, declared("model_include")]
 VllmArgs = Annotated[
     list[str] | None, typer.Argument(metavar="[-- VLLM ARGS]", help="Arguments for `vllm serve`.")
@@ -59,13 +59,17 @@ def _request(file: Path | None, device: str | None, **options: Any) -> Request:
     return apply(Request(device or (image_file.device if image_file else "cpu"), **options), image_file)
 
 
-def _model(name: str | None, vllm_args: list[str] | None, include: list[str] | None) -> models.Model | None:
-    if name is None and (stray := vllm_args or include):
+def _model(
+    names: list[str] | None, vllm_args: list[str] | None, include: list[str] | None
+) -> models.Model | None:
+    if not names and (vllm_args or include):
         raise bad_option(
-            f"{stray[0]} applies to the model in the image, and there is no --model.",
-            "Add --model, or leave that out. An image file has `args` and `include` under [model].",
+            "--model-include and the arguments after -- apply to the model in the image, and there is no --model.",
+            "Add --model, or leave those out. An image file has `args` and `include` under [model].",
         )
-    return None if name is None else models.named(name, vllm_args or [], include or [])
+    if names and len(set(names)) > 1:
+        raise bad_option("--model is given twice, and an image holds one model.", "Build an image for each.")
+    return models.named(names[0], vllm_args or [], include or []) if names else None
 
 
 @contextmanager

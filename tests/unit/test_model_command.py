@@ -115,6 +115,7 @@ def test_a_secret_is_refused_and_not_shown(hub, options):
     [
         (["--model", "acme/absent"], "does not exist"),
         (["--model", f"{NAME}@v9"], "no revision"),
+        (["--model", NAME, "--model", "acme/other"], "--model is given twice"),
         (["--model", "./absent"], "neither a folder"),
         (["--model", NAME, "--target", "vllm-dev"], "Only vllm-openai"),
         (["--model", NAME, "--", "--tokenizer", "acme/other"], "not among the model's files"),
