@@ -64,6 +64,7 @@ def test_any_other_command_is_unchanged(enforce, words, environ):
         (["--api-key", ""], KEY, "", "--api-key is empty"),
         (["--api-key="], {}, "", "--api-key is empty"),
         (["--config", "c.yaml"], {}, "api-key:", "--api-key is empty"),
+        (["--config", "c.yaml"], {}, "api-key: false", "--api-key is empty"),
         (["--config", "c.yaml"], {}, "api-key: []", "--api-key is empty"),
         (["--config", "c.yaml"], {}, "api-key: ['', '']", "--api-key is empty"),
         ([], {"VLLM_API_KEY": "s3cret\n"}, "", "white space"),

@@ -11,30 +11,28 @@ VARIABLE = "VLLM_API_KEY"
 MIDDLEWARE = f"--middleware={key_middleware.MODULE}.RequireKey"
 _RUST = "VLLM_USE_RUST_FRONTEND"
 _VLLM_GUARDS = ("/v1", "/v2", "/inference", "/cohere")
-# vLLM accepts every abbreviation that fits one option.
-_OPTION = ("api-k", "api-ke", "api-key")
 # A --config file's empty list arrives as text, and so does its null, which vLLM would take as the key "None".
 _EMPTY = re.compile(r"[\s\[\]',]*|None")
 
 
 def given(options: Options, environ: Mapping[str, str]) -> str | None:
     """The first key, or None if there is none. As in vLLM, the option wins over the variable."""
-    keys = [options[name] for name in _OPTION if name in options]
-    place = "--api-key" if keys else VARIABLE
-    if not keys and VARIABLE in environ:
-        keys = [environ[VARIABLE]]
-    for key in keys:
-        if _EMPTY.fullmatch(key):
-            raise ToolError(
-                f"{place} is empty, so it would protect nothing",
-                "give it a key, or remove it for a server that anyone may use",
-            )
-        if key != key.strip():
-            raise ToolError(
-                f"{place} begins or ends with white space, which no client can send",
-                "remove the space or line break, also from the file or Secret that holds the key",
-            )
-    return keys[0] if keys else None
+    # `api-key: false` in a --config file arrives as a switch, which has an empty value.
+    key = options.get("api-key", options.get("no-api-key"))
+    place = VARIABLE if key is None else "--api-key"
+    if key is None and (key := environ.get(VARIABLE)) is None:
+        return None
+    if _EMPTY.fullmatch(key):
+        raise ToolError(
+            f"{place} is empty, so it would protect nothing",
+            "give it a key, or remove it for a server that anyone may use",
+        )
+    if key != key.strip():
+        raise ToolError(
+            f"{place} begins or ends with white space, which no client can send",
+            "remove the space or line break, also from the file or Secret that holds the key",
+        )
+    return key
 
 
 def _check_enforceable(options: Options, environ: Mapping[str, str]) -> None:
