@@ -130,7 +130,7 @@ class Hub(dict):
             if name.endswith((".safetensors", ".bin")):
                 tree[-1]["lfs"] = {"oid": digest, "size": len(content), "pointerSize": 130}
             else:
-                tree[-1]["oid"] = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+                tree[-1]["oid"] = hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
             for revision in ("main", commit):
                 self[f"/{self.name}/resolve/{revision}/{name}"] = (
                     200,
