@@ -55,6 +55,12 @@ class Model:
     def lock_inputs(self) -> dict[str, object]:
         return lock.inputs(self.name, self.wanted)
 
+    def fits(self, locked: lock.ModelLock | None) -> bool:
+        """Whether the lock was made for this model, and has each file that the arguments name."""
+        return bool(
+            locked and locked.inputs == self.lock_inputs and not whole.unmet(locked.files, self.wanted)
+        )
+
 
 def _in_image(folder: Path | None, beside: Path, place: str, value: str) -> str:
     """A path of this machine as the image has it: within the model, or as the text of a chat template."""
@@ -159,7 +165,7 @@ def context(model: Model, lasting: bool = True) -> Path:
     if (key := repr(model)) in _contexts:
         return _contexts[key]
     if model.locked:
-        whole.check_arguments(names := list(model.locked.files), model.wanted)
+        names = list(model.locked.files)
         found = model.folder or files.context({lock.NAME: model.locked.text().encode()})
         others = 0
     else:

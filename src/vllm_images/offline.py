@@ -105,7 +105,7 @@ class Folder:
             lacking.append("FlashInfer's kernels")
         if (model := request.model) and not model.folder:
             locked = read_lock(self.path / MODEL)
-            if locked and locked.inputs == model.lock_inputs and model.locked in (None, locked):
+            if model.fits(locked) and model.locked in (None, locked):
                 model = replace(model, folder=self.path / MODEL, locked=locked)
             else:
                 lacking.append(f"the model {model.name}")

@@ -159,7 +159,7 @@ def test_a_folder_is_relative_to_the_image_file_and_needs_no_lock(hub, image_fil
     assert Path(found["model"], "config.json").samefile(tmp_path / "tiny/config.json")
 
 
-def test_a_lock_of_the_first_release_keeps_its_files(hub, image_file, tmp_path):
+def test_a_released_lock_keeps_its_files_until_the_arguments_name_another(hub, image_file, tmp_path):
     options = image_file(f'name = "{NAME}"\nargs = ["--tokenizer", "/opt/model"]')
     fields = {
         "format": 1,
@@ -176,3 +176,5 @@ def test_a_lock_of_the_first_release_keeps_its_files(hub, image_file, tmp_path):
     assert Path(printed(hub, *options)["model"], lock.NAME).read_text() == text
     file = image_files.find(tmp_path / "team")
     assert list(model_table.lock_texts(file, Network(), upgrade=False).values()) == [text]
+    options = image_file(f'name = "{NAME}"\nargs = ["--spec-model", "eagle3"]')
+    assert "`model` changed" in fails(vllm_images("build", "--print", *options, env=hub.environment))

@@ -17,8 +17,7 @@ def read(file: ImageFile) -> models.Model | None:
         return None
     model = models.named(table["name"], table.get("args", []), table.get("include", []), file.path.parent)
     locked = lock.read_lock(file.lock / FOLDER)
-    is_current = locked and locked.inputs == model.lock_inputs and not model.folder
-    return replace(model, locked=locked if is_current else None)
+    return replace(model, locked=locked if model.fits(locked) and not model.folder else None)
 
 
 def lock_texts(file: ImageFile, network: Network, upgrade: bool) -> dict[str, str]:

@@ -26,7 +26,9 @@ _FORMATS = {
     "mistral": (MISTRAL,),
     "npcache": _USUAL[1:],
     "pt": _USUAL[2:],
-    "sharded_state": (Format("*-part-*.safetensors"), Format("*.safetensors")),
+    **dict.fromkeys(
+        ("sharded_state", "runai_streamer_sharded"), (Format("*-part-*.safetensors"), Format("*.safetensors"))
+    ),
 }
 _OF_TRAINING = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|adapter_model)\b.*")
 _NUMBERED = re.compile(r"(.*-)(\d+)(-of-(\d+)\.\w+)")

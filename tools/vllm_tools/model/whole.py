@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from vllm_tools.model import FOLDER, references
 from vllm_tools.model.contents import SETTINGS, TOKENIZER, Locate, bad_model, read_json
@@ -45,30 +45,35 @@ def parts(names: Collection[str], locate: Locate) -> Iterator[tuple[str, str]]:
             yield "modules.json", posixpath.normpath(str(module.get("path", "")))
 
 
-def _check_held(names: Collection[str], place: str, path: str, fix: str) -> None:
-    if path != "." and not any(f"{name}/".startswith(f"{path}/") for name in names):
-        raise bad_model(f"{place} names {path}, which is not among the model's files", fix)
+def _holds(names: Collection[str], path: str) -> bool:
+    return path == "." or any(f"{name}/".startswith(f"{path}/") for name in names)
 
 
-def check_arguments(names: Collection[str], want: Wanted) -> None:
-    for place, path in want.named:
-        if not _IN_THE_IMAGE.fullmatch(f"{place}={path}"):
-            _check_held(
-                names,
-                f"--{place}",
-                path,
-                "put a copy into the model's folder and name that, add it with --model-include if it is there "
-                "already, or give the option when the container runs. `hf download --local-dir` makes a folder",
-            )
+def _lacks(place: str, path: str, fix: str) -> Exception:
+    return bad_model(f"{place} names {path}, which is not among the model's files", fix)
+
+
+def unmet(names: Collection[str], want: Wanted) -> list[Sequence[str]]:
+    """The places in the arguments, with their paths, that name what neither these files nor the image have."""
+    return [
+        each for each in want.named if not (_holds(names, each[1]) or _IN_THE_IMAGE.fullmatch("=".join(each)))
+    ]
 
 
 def check(names: Collection[str], locate: Locate, want: Wanted) -> None:
-    check_arguments(names, want)
+    for place, path in unmet(names, want):
+        raise _lacks(
+            f"--{place}",
+            path,
+            "put a copy into the model's folder and name that, add it with --model-include if it is there "
+            "already, or give the option when the container runs. `hf download --local-dir` makes a folder",
+        )
     for place, path in parts(names, locate):
         fix = f"download both with `hf download --local-dir`, one inside the other, and set it to {FOLDER}/SUBFOLDER"
         if place == "modules.json":
             fix = "copy the whole model with `cp -rL`, or for a locked one run `vllm-images lock --upgrade`"
-        _check_held(names, place, path, fix)
+        if not _holds(names, path):
+            raise _lacks(place, path, fix)
     code = list(remote_code(names, locate))
     for name, module in code:
         if "--" in module and want.trusts_code is not False:
@@ -78,8 +83,8 @@ def check(names: Collection[str], locate: Locate, want: Wanted) -> None:
                 "build from a folder that has those files, and take the repository's name out of auto_map; "
                 "or record --no-trust-remote-code, if vLLM supports the model without them",
             )
-        if want.trusts_code:
-            _check_held(names, f"auto_map in {name}", module, "copy it there from the original model")
+        if want.trusts_code and module not in names:
+            raise _lacks(f"auto_map in {name}", module, "copy it there from the original model")
     has_own_class = any(name == "tokenizer_config.json" for name, _ in code)
     if want.needs_tokenizer and not has_own_class and not any(map(TOKENIZER.fullmatch, names)):
         raise bad_model(
