@@ -8,9 +8,9 @@ import pytest
 
 from vllm_images import paths
 from vllm_images.lock import inputs, reqfile
-from vllm_images.lock.model import ALL_GROUPS, GROUPS, ON_TOP, ROWS, versions
+from vllm_images.lock.model import ALL_GROUPS, GROUPS, ON_TOP, versions
 from vllm_tools.spec import libraries, requirements
-from vllm_tools.spec.devices import TORCH_FAMILY
+from vllm_tools.spec.devices import TORCH_FAMILY, VARIANTS
 
 ROOT = paths.CONTEXT / "requirements"
 RELEASES = sorted(file.parent.name for file in ROOT.glob("*/release.json"))
@@ -20,7 +20,8 @@ LINE = re.compile(
 )
 each_release = pytest.mark.parametrize("release", RELEASES)
 each_image = pytest.mark.parametrize(
-    ("release", "row", "arch"), [(v, row.name, arch) for v in RELEASES for row in ROWS for arch in row.arches]
+    ("release", "row", "arch"),
+    [(v, row.name, arch) for v in RELEASES for row in VARIANTS for arch in row.arches],
 )
 
 
@@ -51,7 +52,7 @@ def gpu_stack(release, row):
 
 @each_release
 def test_files_hold_only_hashed_pins_and_comments(release):
-    for row in ROWS:
+    for row in VARIANTS:
         for group in groups_of(row.name):
             lines = (ROOT / release / row.name / f"{group}.txt").read_text().splitlines()
             assert [line for line in lines if not LINE.fullmatch(line)] == []

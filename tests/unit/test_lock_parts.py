@@ -12,12 +12,12 @@ from support.index import serve_index
 from support.wheels import make_wheel
 from vllm_images.lock import index, inputs, lockfile, reqfile, store
 from vllm_images.lock.cpu_torch import cpu_torch
-from vllm_images.lock.model import Pin
 from vllm_images.lock.resolver import Resolver
 from vllm_images.lock.tree import Tree
 from vllm_images.network import Network
 from vllm_tools.errors import ToolError
 from vllm_tools.spec import requirements
+from vllm_tools.spec.requirements import Pin
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,10 @@ def tree(changes=None):
 def test_requirement_files_read_the_same_however_they_were_saved(encoding):
     text = f"# café \\\r\nA_b == 1 \\\r\n  --hash=sha256:{'a' * 64}\r\n-r ../b.txt # why"
     entries = requirements.read({"x/a.txt": text.encode(encoding), "b.txt": b"c==2"}, "x/a.txt")
-    assert reqfile.pins(entries, "x86_64") == {"a-b": Pin("1", hashes={"a" * 64}), "c": Pin("2")}
+    assert reqfile.pins(entries, "x86_64") == {
+        "a-b": Pin("a-b", "1", hashes={"a" * 64}),
+        "c": Pin("c", "2", frozenset()),
+    }
 
 
 @pytest.mark.parametrize(
@@ -167,7 +170,10 @@ def test_an_answer_that_is_no_listing_is_explained(monkeypatch, body):
 
 
 def test_versions_that_differ_by_architecture_get_markers():
-    by_arch = {"x86_64": {"a": Pin("1", hashes={"1" * 64})}, "aarch64": {"a": Pin("2", hashes={"2" * 64})}}
+    by_arch = {
+        "x86_64": {"a": Pin("a", "1", hashes={"1" * 64})},
+        "aarch64": {"a": Pin("a", "2", hashes={"2" * 64})},
+    }
     entries = requirements.read({"f": lockfile.render("1.0.0", "cuda", "test", by_arch).encode()}, "f")
     assert {arch: reqfile.pins(entries, arch) for arch in by_arch} == by_arch
 

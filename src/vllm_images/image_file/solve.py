@@ -25,7 +25,6 @@ from vllm_tools.errors import ToolError
 from vllm_tools.facts import Facts
 from vllm_tools.spec import extras
 from vllm_tools.spec.devices import Variant
-from vllm_tools.spec.libraries import PINNED_BY
 from vllm_tools.spec.platform import image_environment
 from vllm_tools.spec.requirements import Entry
 
@@ -143,8 +142,10 @@ class Problem:
             return {}
         own = self.packages.get("torch")
         torch = own.requirement if own else f"torch=={pins['torch'].version}"
+        overrides = [str(entry.requirement) for entry in self.wanted.overrides]
+        of_torch = self.resolver.resolve({"runtime": [torch]}, excluded=self.excluded, overrides=overrides)
         chosen = {*self.packages, *(entry.name for entry in self.wanted.overrides)}
-        return libraries.raised(self.tree, self.resolver, [torch], [*self.excluded, *chosen - set(PINNED_BY)])
+        return libraries.raised(self.tree, {name: of_torch[name] for name in of_torch.keys() - chosen})
 
     @cached_property
     def _raised_in_stock(self) -> dict[str, str]:
@@ -153,8 +154,9 @@ class Problem:
     def _attempt(self, *more: str) -> Pins:
         """Another torch has other pins, so other libraries may need to be raised."""
         pins = self._attempt_with(self._raised_in_stock, more)
-        if "torch" in pins and not self._is_stock("torch", pins["torch"].version):
-            return self._attempt_with(self._raised(pins), more)
+        moved = "torch" in pins and not self._is_stock("torch", pins["torch"].version)
+        if moved and (raised := self._raised(pins)) != self._raised_in_stock:
+            return self._attempt_with(raised, more)
         return pins
 
     def _attempt_with(self, raised: dict[str, str], more: Sequence[str]) -> Pins:

@@ -9,14 +9,14 @@ from typing import Any
 from vllm_images import paths, ui
 from vllm_images.network import host_network
 from vllm_tools.errors import ToolError
-from vllm_tools.spec.devices import device_named
+from vllm_tools.spec.devices import VARIANTS, Variant, device_named
 from vllm_tools.spec.platform import ARCHES
 
 from . import inputs, lockfile, store
 from . import upgrade as upgrading
 from .cpu_torch import cpu_torch
 from .index import File, Index
-from .model import ROWS, Pins, Row
+from .model import Pins
 from .on_top import add_extras
 from .solve import Previous, Solution, Solver
 from .tree import Tree
@@ -32,10 +32,10 @@ def lock_release(
 ) -> None:
     """Write `release`'s locks, keeping every earlier pin that still fits except those named in `upgrade`."""
     release = re.sub(r"^v(?=\d)", "", release)
-    rows = list(device_named(device).variants.values()) if device else list(ROWS)
+    variants = list(device_named(device).variants.values()) if device else list(VARIANTS)
     try:
         overlay = Tree.from_folder(source) if source else Tree({})
-        _lock(release, upgrading.parse(upgrade), overlay, rows, upgrade_all)
+        _lock(release, upgrading.parse(upgrade), overlay, variants, upgrade_all)
     except OSError as error:
         raise ToolError(
             f"Locking vLLM {release} failed: {error}.",
@@ -43,11 +43,13 @@ def lock_release(
         ) from error
 
 
-def _cpu_torch(tree: Tree, release: str, index: Index, previous: Previous, rows: list[Row]) -> Pins:
-    """Empty if no row needs the +cpu wheels, or if the one that does has never been locked and cannot be."""
+def _cpu_torch(tree: Tree, release: str, index: Index, previous: Previous, variants: list[Variant]) -> Pins:
+    """Empty if no variant needs the +cpu wheels, or if the one that does has never been locked and cannot be."""
     earlier = previous.get(("cpu-upstream", "x86_64"), {})
     try:
-        return cpu_torch(tree, release, index, earlier) if any(row.cpu_torch for row in rows) else {}
+        return (
+            cpu_torch(tree, release, index, earlier) if any(variant.cpu_torch for variant in variants) else {}
+        )
     except ToolError as error:
         if earlier or error.code != "no-cpu-torch":
             raise
@@ -63,17 +65,19 @@ def _record(release: str, index: Index, tree: Tree) -> dict[str, Any]:
         "wheels": {arch: _named(wheel) for arch in ARCHES if (wheel := index.wheel(release, arch))},
         "triton_cpu": inputs.triton_cpu(tree),
         "left_out": {
-            row.name: {
+            variant.name: {
                 rule.name: rule.reason
                 for rule in inputs.left_out(release)
-                if any(rule.applies_to(row.device, arch) for arch in row.arches)
+                if any(rule.applies_to(variant.device, arch) for arch in variant.arches)
             }
-            for row in ROWS
+            for variant in VARIANTS
         },
     }
 
 
-def _lock(release: str, upgrades: dict[str, str], overlay: Tree, rows: list[Row], upgrade_all: bool) -> None:
+def _lock(
+    release: str, upgrades: dict[str, str], overlay: Tree, variants: list[Variant], upgrade_all: bool
+) -> None:
     network = host_network()
     index = Index(network)
     sdist = index.sdist(release)
@@ -84,27 +88,27 @@ def _lock(release: str, upgrades: dict[str, str], overlay: Tree, rows: list[Row]
             upgrading.require_locked(upgrades, {name for pins in previous.values() for name in pins})
         with ui.step(f"Reading {sdist.filename}"):
             tree = Tree(Tree.from_sdist(index.download(sdist)).files | overlay.files)
-            family = _cpu_torch(tree, release, index, previous, rows)
+            family = _cpu_torch(tree, release, index, previous, variants)
         record = _record(release, index, tree)
         aside = store.set_aside(release)
-        rows = [row for row in rows if family or not row.cpu_torch]
+        variants = [variant for variant in variants if family or not variant.cpu_torch]
         solver = Solver(
-            network, tree, inputs.left_out(release), family, previous, upgrades, rows, upgrade_all, aside
+            network, tree, inputs.left_out(release), family, previous, upgrades, variants, upgrade_all, aside
         )
         solution = solver.solve()
         add_extras(solver, solution)
         locked = [item for groups in solution.values() for pins in groups.values() for item in pins.items()]
         upgrading.require_locked(upgrades, {name for name, _ in locked})
-        untouched = {row for row, _ in previous.keys() - solution.keys()}
+        untouched = {variant for variant, _ in previous.keys() - solution.keys()}
         if names := solver.set_aside | (aside if untouched else set()):
             record["set_aside"] = sorted(names)
         earlier = store.contents(root / release) if root else {}
         files = {name: data.decode() for name, data in earlier.items() if name.split("/")[0] in untouched}
         files["release.json"] = json.dumps(record, indent=2) + "\n"
-        for row in (row for row in rows if (row.name, row.arches[0]) in solution):
-            for group in solution[row.name, row.arches[0]]:
-                by_arch = {arch: solution[row.name, arch][group] for arch in row.arches}
-                files[f"{row.name}/{group}.txt"] = lockfile.render(release, row.name, group, by_arch)
+        for variant in (variant for variant in variants if (variant.name, variant.arches[0]) in solution):
+            for group in solution[variant.name, variant.arches[0]]:
+                by_arch = {arch: solution[variant.name, arch][group] for arch in variant.arches}
+                files[f"{variant.name}/{group}.txt"] = lockfile.render(release, variant.name, group, by_arch)
         changed = store.write(target, files)
     for line in _moves(previous, solution):
         ui.say(line)
@@ -121,12 +125,12 @@ def _named(file: File) -> dict[str, str | None]:
 
 def _moves(previous: Previous, solution: Solution) -> list[str]:
     """A line for each pin that was added, removed or moved."""
-    rows: dict[tuple[str, str, str], set[str]] = {}
-    for row, arch in previous.keys() & solution.keys():
-        before = previous[row, arch]
-        after = {name: pin for pins in solution[row, arch].values() for name, pin in pins.items()}
+    variants: dict[tuple[str, str, str], set[str]] = {}
+    for variant, arch in previous.keys() & solution.keys():
+        before = previous[variant, arch]
+        after = {name: pin for pins in solution[variant, arch].values() for name, pin in pins.items()}
         for name in before.keys() | after.keys():
             old, new = (pins[name].version if name in pins else "none" for pins in (before, after))
             if old != new:
-                rows.setdefault((name, old, new), set()).add(row)
-    return [f"{n}: {old} -> {new} ({', '.join(sorted(r))})" for (n, old, new), r in sorted(rows.items())]
+                variants.setdefault((name, old, new), set()).add(variant)
+    return [f"{n}: {old} -> {new} ({', '.join(sorted(r))})" for (n, old, new), r in sorted(variants.items())]

@@ -1,7 +1,7 @@
 """Raises cuBLAS and NCCL above torch's pins, as vLLM's own CUDA image does."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -9,18 +9,15 @@ from packaging.version import Version
 from vllm_tools.spec.libraries import ARGUMENTS, FIXED, PINNED_BY
 from vllm_tools.spec.requirements import Entry
 
-from .model import versions
-from .resolver import Resolver
+from .model import Pins, versions
 from .tree import DOCKERFILE, Tree
 
 
-def raised(
-    tree: Tree, resolver: Resolver, torch: Iterable[str], excluded: Iterable[str] = ()
-) -> dict[str, str]:
-    """The least version of each library that `torch`, a list of requirements, pins too low."""
+def raised(tree: Tree, of_torch: Pins) -> dict[str, str]:
+    """The least version of each library that is too old in this resolution of torch alone."""
     declared = {pattern: tree.docker_version(argument) for argument, pattern in ARGUMENTS.items()}
     found = {}
-    for name, pinned in versions(resolver.resolve({"runtime": list(torch)}, excluded=excluded)).items():
+    for name, pinned in versions(of_torch).items():
         wanted = [
             FIXED.get(name),
             *(each for pattern, each in declared.items() if re.fullmatch(pattern, name)),

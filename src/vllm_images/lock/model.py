@@ -1,16 +1,7 @@
 """The files of a variant's lock, and the pins in them."""
 
-from collections.abc import Collection
-from typing import Any
-
-from vllm_tools.spec import requirements
-from vllm_tools.spec.devices import VARIANTS, Variant
 from vllm_tools.spec.extras import EXTRAS
-from vllm_tools.spec.platform import PYTHON_VERSION
-
-# These are the released names of what vllm_tools.spec declares.
-Row = Variant
-ROWS, PYTHON = VARIANTS, PYTHON_VERSION
+from vllm_tools.spec.requirements import Pin
 
 # The newest platform that uv can resolve for and that the image's C library runs.
 MANYLINUX = "manylinux_2_39"
@@ -26,22 +17,6 @@ GROUPS: dict[str, tuple[str, ...]] = {
 # The files that are resolved afterwards, one by one. A variant has those that fit it.
 ON_TOP = {f"extra-{name}": each for name, each in EXTRAS.items() if each.on_top}
 ALL_GROUPS = GROUPS | dict.fromkeys(ON_TOP, ("runtime",))
-
-
-class Pin(requirements.Pin):
-    """A pin that takes its version first, because a resolution keeps the name as its key."""
-
-    def __init__(
-        self,
-        version: str,
-        via: frozenset[str] = frozenset(),
-        hashes: Collection[str] = frozenset(),
-        sdist_only: bool = False,
-        **others: Any,
-    ) -> None:
-        others.setdefault("name", "")
-        super().__init__(version=version, via=via, hashes=hashes, sdist_only=sdist_only, **others)
-
 
 Pins = dict[str, Pin]
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 
 from vllm_images import ui
-from vllm_tools.spec.devices import TORCH_FAMILY
+from vllm_tools.spec.devices import TORCH_FAMILY, Variant
 from vllm_tools.spec.platform import ARCHES
 from vllm_tools.spec.requirements import Entry
 
 from . import inputs, libraries
 from . import upgrade as upgrading
-from .model import ON_TOP, Pins, Row, versions
+from .model import ON_TOP, Pins, versions
 from .resolver import NoSolution, Resolver, exact
 from .solve import Solution, Solver, with_earlier_hashes
 
@@ -32,7 +32,7 @@ class _Problem:
 
     solver: Solver
     group: str
-    row: Row
+    variant: Variant
     arch: str
     files: dict[str, Pins]
     """The pins of each file that is locked so far."""
@@ -47,7 +47,7 @@ class _Problem:
 
     @property
     def entries(self) -> list[Entry]:
-        found = inputs.own_entries(self.row.device, self.group)
+        found = inputs.own_entries(self.variant.device, self.group)
         found += inputs.connector_entries(self.solver.tree, self.group)
         return [entry for entry in found if entry.applies_to(self.arch)]
 
@@ -63,7 +63,7 @@ class _Problem:
             if clause.operator == ">="
         }
         tested = versions(self.solver.tree.tested_pins(_TESTED))
-        preferred = minimums | tested | versions(self.solver.kept(self.row, self.arch))
+        preferred = minimums | tested | versions(self.solver.kept(self.variant, self.arch))
         wanted = minimums if self.solver.upgrade_all else preferred
         return {name: preferred[name] for name in wanted if name not in self.solver.upgrades}
 
@@ -75,13 +75,13 @@ class _Problem:
             {self.group: [*map(inputs.from_pypi, self.entries), *unbounded]},
             constraints=[*more, *exact(versions(self.settled)), *map("".join, self.solver.upgrades.items())],
             preferences=self._preferred(),
-            excluded=[*self.solver.excluded(self.row.device, self.arch, []), *extra.left_out],
-            cut={**extra.ignored_ranges, **libraries.cut(self.solver.raised[self.row.device, self.arch])},
+            excluded=[*self.solver.excluded(self.variant.device, self.arch, []), *extra.left_out],
+            cut={**extra.ignored_ranges, **libraries.cut(self.solver.raised[self.variant.device, self.arch])},
         )
         return _not_only_for_torch(pins, self.group)
 
     def _check_upgrades(self, new: Pins) -> None:
-        earlier = versions(self.solver.previous.get((self.row.name, self.arch), {}))
+        earlier = versions(self.solver.previous.get((self.variant.name, self.arch), {}))
         for name in sorted(new.keys() & self.solver.upgrades.keys()):
             if not self.solver.upgrades[name]:
                 upgrading.check_moved(
@@ -106,19 +106,22 @@ class _Problem:
         if self.arch == ARCHES[0]:
             self._check_upgrades(new)
         hashed = self.resolver.hashed(new) if new else {}
-        available = settled | with_earlier_hashes(hashed, self.solver.kept(self.row, self.arch))
+        available = settled | with_earlier_hashes(hashed, self.solver.kept(self.variant, self.arch))
         return {name: replace(available[name], via=pin.via) for name, pin in needed.items()}
 
 
 def add_extras(solver: Solver, solution: Solution) -> None:
     """An extra that does not fit is left out with a warning, so that it never holds a pin of the stock image."""
-    for row in (row for row in solver.rows if (row.name, row.arches[0]) in solution):
-        for group in (group for group, extra in ON_TOP.items() if row.device in extra.devices):
-            problems = [_Problem(solver, group, row, arch, solution[row.name, arch]) for arch in row.arches]
+    for variant in (variant for variant in solver.variants if (variant.name, variant.arches[0]) in solution):
+        for group in (group for group, extra in ON_TOP.items() if variant.device in extra.devices):
+            problems = [
+                _Problem(solver, group, variant, arch, solution[variant.name, arch])
+                for arch in variant.arches
+            ]
             try:
                 solved = [problem.solve() for problem in problems]
             except inputs.Unavailable as error:
-                ui.warn(f"The extra {group.removeprefix('extra-')} is not locked for {row.name}. {error}")
+                ui.warn(f"The extra {group.removeprefix('extra-')} is not locked for {variant.name}. {error}")
                 continue
             for problem, pins in zip(problems, solved, strict=True):
                 problem.files[group] = pins

@@ -17,8 +17,9 @@ from uv import find_uv_bin
 from vllm_images.network import Network
 from vllm_tools.errors import ToolError
 from vllm_tools.spec.platform import PYTHON_FULL_VERSION
+from vllm_tools.spec.requirements import Pin
 
-from .model import MANYLINUX, Pin, Pins, versions
+from .model import MANYLINUX, Pins, versions
 
 # A package from a file has its URL in place of a version.
 _PIN = re.compile(r"^([\w.-]+)(?:==(\S+)| @ \S+)(?: +# via (.*))?$", re.MULTILINE)
@@ -41,6 +42,10 @@ def _label(via: str) -> str:
         return via
     group = via.removeprefix("-r ").removesuffix(".in").removeprefix("extra-")
     return "vllm" if group == "runtime" else f"vllm[{group}]"
+
+
+def _askers(via: str) -> frozenset[str]:
+    return frozenset(_label(each) for each in via.split(", ") if each and not each.startswith(_LIMITS))
 
 
 class NoSolution(ToolError):
@@ -88,9 +93,7 @@ class Resolver:
         }
         options = ["-c", "pins.txt", "--override", "overrides.txt", "--annotation-style=line"]
         return {
-            name: Pin(
-                version, frozenset(_label(v) for v in via.split(", ") if v and not v.startswith(_LIMITS))
-            )
+            name: Pin(name, version, via=_askers(via))
             for name, version, via in _PIN.findall(self._compile(files, [*inputs, *options], "out.txt"))
         }
 

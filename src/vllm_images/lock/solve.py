@@ -1,4 +1,4 @@
-"""One resolution for each device and architecture, split into the files of each row."""
+"""One resolution for each device and architecture, split into the files of each variant."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from vllm_images import ui
 from vllm_images.network import Network
 from vllm_tools.errors import ToolError
-from vllm_tools.spec.devices import TORCH_FAMILY
+from vllm_tools.spec.devices import TORCH_FAMILY, VARIANTS, Variant
 from vllm_tools.spec.platform import ARCHES
 
 from . import give_way, inputs, libraries
 from . import upgrade as upgrading
 from .give_way import Groups
-from .model import GROUPS, ROWS, Pins, Row, public, versions
+from .model import GROUPS, Pins, public, versions
 from .resolver import NoSolution, Resolver, exact
 from .tree import Tree
 
-# Keyed by row name and architecture.
+# Keyed by variant name and architecture.
 Previous = dict[tuple[str, str], Pins]
 Solution = dict[tuple[str, str], dict[str, Pins]]
 Cut = Mapping[str, Sequence[str]]
@@ -32,7 +32,7 @@ class Solver:
     cpu_torch: Pins
     previous: Previous
     upgrades: dict[str, str]
-    rows: Sequence[Row] = ROWS
+    variants: Sequence[Variant] = VARIANTS
     upgrade_all: bool = False
     set_aside_before: frozenset[str] = frozenset()
     set_aside: set[str] = field(default_factory=set)
@@ -46,7 +46,7 @@ class Solver:
         failures = {}
         # Each resolution prefers what was chosen for x86_64 before it, so that images share layers.
         chosen: dict[str, str] = {}
-        for device in dict.fromkeys(row.device for row in self.rows):
+        for device in dict.fromkeys(variant.device for variant in self.variants):
             try:
                 solution |= self._device(device, chosen)
             except NoSolution as error:
@@ -61,14 +61,14 @@ class Solver:
 
     def _device(self, device: str, chosen: dict[str, str]) -> Solution:
         solution: Solution = {}
-        for arch in (arch for arch in ARCHES if self._rows(device, arch)):
+        for arch in (arch for arch in ARCHES if self._variants(device, arch)):
             with ui.step(f"Resolving {device} for {arch}"):
                 self.raised[device, arch] = self._raised(device, arch)
                 tested = {} if self.upgrade_all else versions(self.tree.tested_pins(device))
                 hints = {name: version for name, version in tested.items() if name not in self.upgrades}
                 groups, cut, joint = self._relaxed_joint(device, arch, hints | chosen)
-                for row in self._rows(device, arch):
-                    solution[row.name, arch] = self._split(row, arch, groups, joint, cut)
+                for variant in self._variants(device, arch):
+                    solution[variant.name, arch] = self._split(variant, arch, groups, joint, cut)
             if arch == ARCHES[0]:
                 chosen |= versions(joint)
         return solution
@@ -78,23 +78,23 @@ class Solver:
             return {}
         runtime = inputs.entries(self.tree, device, arch)["runtime"]
         torch = [inputs.from_pypi(entry) for entry in runtime if entry.name == "torch"]
-        return libraries.raised(self.tree, Resolver(self.network, arch), torch)
+        return libraries.raised(self.tree, Resolver(self.network, arch).resolve({"runtime": torch}))
 
-    def _rows(self, device: str, arch: str) -> list[Row]:
-        return [row for row in self.rows if row.device == device and arch in row.arches]
+    def _variants(self, device: str, arch: str) -> list[Variant]:
+        return [variant for variant in self.variants if variant.device == device and arch in variant.arches]
 
     def excluded(self, device: str, arch: str, groups: list[str]) -> list[str]:
         rules = [rule for rule in self.left_out if rule.applies_to(device, arch)]
         return [rule.name for rule in rules if not set(rule.kept_in).intersection(groups)]
 
-    def kept(self, row: Row, arch: str) -> Pins:
+    def kept(self, variant: Variant, arch: str) -> Pins:
         return {
-            n: pin for n, pin in self.previous.get((row.name, arch), {}).items() if n not in self.upgrades
+            n: pin for n, pin in self.previous.get((variant.name, arch), {}).items() if n not in self.upgrades
         }
 
     def _earlier(self, device: str, arch: str) -> dict[str, str]:
-        rows = (self.previous.get((row.name, arch), {}) for row in self._rows(device, arch))
-        return {name: version for pins in rows for name, version in versions(pins).items()}
+        variants = (self.previous.get((variant.name, arch), {}) for variant in self._variants(device, arch))
+        return {name: version for pins in variants for name, version in versions(pins).items()}
 
     def _relaxed_joint(self, device: str, arch: str, hints: dict[str, str]) -> tuple[Groups, Cut, Pins]:
         """What ships is decided first wherever an upgrade is concerned, and the tests then make do with it."""
@@ -180,21 +180,21 @@ class Solver:
                 return joint
             hints = {name: version for name, version in hints.items() if name not in unfit}
 
-    def _split(self, row: Row, arch: str, groups: Groups, joint: Pins, cut: Cut) -> dict[str, Pins]:
+    def _split(self, variant: Variant, arch: str, groups: Groups, joint: Pins, cut: Cut) -> dict[str, Pins]:
         """uv finds what each file needs under the joint pins: extras make that more than a graph walk."""
         available = with_earlier_hashes(
-            joint | self.cpu_torch if row.cpu_torch else joint, self.kept(row, arch)
+            joint | self.cpu_torch if variant.cpu_torch else joint, self.kept(variant, arch)
         )
 
-        cut = {**cut, **libraries.cut(self.raised[row.device, arch])}
+        cut = {**cut, **libraries.cut(self.raised[variant.device, arch])}
 
         def with_bases(group: str) -> Pins:
             names = [*GROUPS[group], group]
             return Resolver(self.network, arch, cache_first=True).resolve(
                 {name: groups[name] for name in names},
                 constraints=exact(versions(joint)),
-                excluded=self.excluded(row.device, arch, names),
-                cut={**cut, **(_gpu_dependencies(joint) if row.cpu_torch else {})},
+                excluded=self.excluded(variant.device, arch, names),
+                cut={**cut, **(_gpu_dependencies(joint) if variant.cpu_torch else {})},
             )
 
         with ThreadPoolExecutor() as pool:

@@ -10,10 +10,11 @@ from pathlib import Path
 from vllm_images import paths, ui
 from vllm_tools.errors import ToolError
 from vllm_tools.plan.pins import read_release
+from vllm_tools.spec.devices import VARIANTS
 from vllm_tools.spec.requirements import read
 
 from . import reqfile
-from .model import ALL_GROUPS, ROWS, Pins
+from .model import ALL_GROUPS, Pins
 
 
 def contents(folder: Path) -> dict[str, bytes]:
@@ -50,16 +51,16 @@ def exclusive(target: Path) -> Iterator[None]:
 
 
 def previous(release: str) -> dict[tuple[str, str], Pins]:
-    """Every pin of each row and architecture, from the user's locks or else the shipped ones."""
+    """Every pin of each variant and architecture, from the user's locks or else the shipped ones."""
     root = paths.locks_holding(release)
     if root is None:
         return {}
     found: dict[tuple[str, str], Pins] = {}
-    for row in (row for row in ROWS if (root / release / row.name).is_dir()):
-        wanted = [root / release / row.name / f"{group}.txt" for group in ALL_GROUPS]
+    for variant in (variant for variant in VARIANTS if (root / release / variant.name).is_dir()):
+        wanted = [root / release / variant.name / f"{group}.txt" for group in ALL_GROUPS]
         files = {str(file): file.read_bytes() for file in wanted if file.is_file()}
         entries = [entry for name in files for entry in read(files, name)]
-        found |= {(row.name, arch): reqfile.pins(entries, arch) for arch in row.arches}
+        found |= {(variant.name, arch): reqfile.pins(entries, arch) for arch in variant.arches}
     return found
 
 

@@ -34,12 +34,12 @@ def check(environment: Environment) -> Finding:
         line = f"{need}, and {f'{dist.version} is installed' if dist else 'it is not installed'}"
         if by_extra:
             overridden.add(line)
-        elif on_purpose and dist:
-            raised.add(str(dist))
-        elif on_purpose:
+        elif on_purpose and not dist:
             excused.add(name)
         elif change and need in change.overrides and change.now == (dist.version if dist else ""):
             overridden.add(line)
+        elif on_purpose:
+            raised.add(str(dist))
         elif gives_way:
             given_way.add(line)
         else:
