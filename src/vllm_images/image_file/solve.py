@@ -178,6 +178,7 @@ class Problem:
                 "stock": sorted(kept),
             },
             constraints=[*more, *(name + specifier for name, specifier in self.upgrades.items())]
+            + [str(entry.requirement) for entry in self.wanted.constraints]
             + ([] if follows else exact(guarded)),
             preferences=preferred,
             excluded=self.excluded,

@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from vllm_tools.changes import Change, read_changes
 from vllm_tools.errors import ToolError
-from vllm_tools.facts import IMAGE_JSON, LOCK_FOLDER, Facts, Pin, normalise, read_facts, read_lock
+from vllm_tools.facts import IMAGE_JSON, LOCK_FOLDER, Facts, normalise, read_facts
 from vllm_tools.gate import interpreter
+from vllm_tools.spec.requirements import Pin, read_image_lock
 
 
 class Row(NamedTuple):
@@ -98,7 +99,7 @@ class Environment:
             self.unreadable.append(error)
         try:
             if self.facts or lock_folder.is_dir():
-                self.lock = read_lock(lock_folder)
+                self.lock = read_image_lock(lock_folder)
                 self.changes = read_changes(lock_folder)
         except ToolError as error:
             self.unreadable.append(error)

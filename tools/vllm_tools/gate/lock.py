@@ -6,9 +6,9 @@ from packaging.utils import canonicalize_version
 
 from vllm_tools import changes, protected
 from vllm_tools.changes import ADDED
-from vllm_tools.facts import Pin
 from vllm_tools.findings import Finding, capped, counted
 from vllm_tools.gate.environment import Distribution, Environment
+from vllm_tools.spec.requirements import Pin
 
 
 def check_duplicates(environment: Environment) -> Finding:
