@@ -4,17 +4,16 @@ import codecs
 import netrc
 import os
 import re
+import sys
 import tempfile
+from functools import lru_cache
 from urllib.parse import unquote
+
+from vllm_tools.spec import secrets
 
 Logins = dict[str, tuple[str, str]]
 
-# After "user:", a password may hold any character. Digits alone are a port, unless an "@" comes before the path.
-_LOGIN_IN_TEXT = re.compile(r"(?<=://)(?:[^/\s:@\[]*:(?!\d{1,5}\b|\s).*?@(?:[^/\s]*@)?|[^/\s]*@)")
 _HOST = re.compile(r"([\w-]+(\.[\w-]+)+|localhost|\[[\da-f:]+\])(:\d+)?|[\w-]+:\d+", re.IGNORECASE)
-_SECRET_VARIABLE = re.compile(r".*_(TOKEN|PASSWORD|API_KEY)")
-# A shorter secret may be an ordinary word, so it is hidden only where it stands in a URL.
-_UNMISTAKABLE = 8
 
 
 def split_login(url: str) -> tuple[str, str]:
@@ -31,22 +30,24 @@ def split_login(url: str) -> tuple[str, str]:
     return scheme + rest.removeprefix(f"{login}@"), login
 
 
-def redact(text: str) -> str:
-    """Remove the credentials from every URL in the text, and hide the secrets that the environment holds."""
-    secrets = []
-    for name, value in os.environ.items():
-        if _SECRET_VARIABLE.fullmatch(name):
-            secrets.append(value)
-        elif "@" in value and ("://" in value or name.lower().endswith("_proxy")):
+@lru_cache(maxsize=1)
+def _replacements(variables: tuple[tuple[str, str], ...], words: tuple[str, ...]) -> dict[str, str]:
+    logins, found = {}, secrets.secret_values(dict(variables), words)
+    for name, value in variables:
+        # Knowing that the value is one URL, this finds a password that other text would not give away.
+        if "@" in value and ("://" in value or name.lower().endswith("_proxy")):
             login = split_login(value)[1]
-            password = login.partition(":")[2]
-            text = text.replace(f"{login}@" if password else f"://{login}@", "" if password else "://")
-            secrets += [password, unquote(password)]
-    text = _LOGIN_IN_TEXT.sub("", text)
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _UNMISTAKABLE:
-            text = text.replace(secret, "***")
-    return text
+            if password := login.partition(":")[2]:
+                logins[f"{login}@"] = ""
+                found += [each for each in (password, unquote(password)) if len(each) >= secrets.UNMISTAKABLE]
+    return logins | dict.fromkeys(sorted(found, key=len, reverse=True), secrets.HIDDEN)
+
+
+def redact(text: str) -> str:
+    """Hide the secrets that the text gives away, and those in this command's environment and arguments."""
+    for secret, shown in _replacements(tuple(os.environ.items()), tuple(sys.argv[1:])).items():
+        text = text.replace(secret, shown)
+    return secrets.hide(text)
 
 
 def netrc_text(logins: Logins) -> str:

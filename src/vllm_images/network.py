@@ -21,6 +21,7 @@ from vllm_images import host_apt, paths, ui
 from vllm_images.credentials import Logins, netrc_text, parse_netrc, read_netrc, redact, split_login
 from vllm_tools.advice import classify, network_error
 from vllm_tools.errors import ToolError
+from vllm_tools.spec import secrets
 
 PROXY_VARIABLES = [
     spelling
@@ -190,6 +191,12 @@ def require_http(url: str, variable: str) -> None:
         raise ToolError(
             f"The address given for {variable} is not an HTTP URL.",
             f"Set {variable} to an http:// or https:// URL, with any credentials in it percent-encoded.",
+        )
+    if secrets.is_secret("", address):
+        raise ToolError(
+            f"The path or the query of {variable} holds credentials, which an image or a lock would keep.",
+            "Take them out, and put them in ~/.netrc. The token of a Hub mirror goes in HF_TOKEN.",
+            code="credentials-in-argument",
         )
 
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from support import manual
-from vllm_images.diff import forms
+from vllm_images.diff import FORMS, forms
 from vllm_images.diff.compare import compare
-from vllm_images.diff.snapshot import Snapshot, layer_sizes
+from vllm_images.diff.snapshot import Snapshot, configuration, layer_sizes
 
 
 def snapshot(layers="abc", **sections):
@@ -43,3 +43,33 @@ def test_history_is_matched_to_layers(count, sizes):
         ("5", ""),
     ]
     assert layer_sizes([{"Size": size, "CreatedBy": step} for size, step in steps], count) == sizes
+
+
+def configured(secret):
+    names = ("HF_TOKEN", "PGPASSWORD", "OPENAI_APIKEY", "HF_TOKEN_READ", "DB_PASS", "VLLM_API_KEYS")
+    config = {
+        "Env": [
+            *(f"{name}={secret}{number}" for number, name in enumerate(names)),
+            f"COPY={secret}0",
+            f"HEADERS=Authorization=Bearer {secret}a",
+            f"INDEX=https://bob:{secret}b@h.example",
+            "TOKENIZERS_PARALLELISM=false",
+        ],
+        "Labels": {"api-token": f"{secret}c", "docs": f"https://h.example/?token={secret}d"},
+        "Entrypoint": ["vllm", f"--hf-token={secret}e", "--api-key"],
+        "Cmd": [f"{secret}f", "--max-num-batched-tokens", "8192"],
+        "Healthcheck": {"Test": ["CMD-SHELL", f"curl -H 'Authorization: Bearer {secret}g' localhost"]},
+    }
+    return snapshot(**configuration(config))
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_no_form_shows_a_secret(form):
+    text = form(compare(snapshot(), configured("Zq1madeup")))
+    assert "Zq1" not in text
+    assert all(word in text for word in ("false", "8192", "--hf-token="))
+
+
+def test_a_changed_secret_is_a_difference():
+    changes = compare(configured("Zq1madeup"), configured("Zq2madeup")).changes
+    assert [len(changes[section]) for section in ("variables", "labels", "settings")] == [9, 2, 3]

@@ -81,6 +81,7 @@ def test_a_secret_is_found_inside_a_value(value):
         f"BASE_IMAGE=vllm-auth:trixie@{DIGEST}",
         f"BASE=docker-image://debian:trixie@{DIGEST}",
         "MODEL=org/sk-bert-base-uncased-finetuned-squad-v2@main",
+        "help=Contact: team@example.com",
         "description=Time to first token: short",
         "--max-num-batched-tokens=8192",
         "--long-prefill-token-threshold=2048",

@@ -8,7 +8,7 @@ from vllm_images import paths
 from vllm_images.image_file.model import ImageFile, check_labels
 from vllm_images.model import Model
 from vllm_tools.errors import ToolError
-from vllm_tools.spec import devices
+from vllm_tools.spec import devices, secrets
 from vllm_tools.spec.devices import WHEEL_TARGET, device_named, one_of
 from vllm_tools.spec.options import OPTIONS, Option, settle
 
@@ -87,6 +87,9 @@ class Request:
                 "Only vllm-openai holds a model.", "Leave --model out, or add --target vllm-openai."
             )
         check_labels(self.labels)
+        for name, value in self.labels.items():
+            if secrets.is_secret(name, value):
+                raise secrets.refusal(f"the label {name}", "leave that label out")
         for patch in self.patches:
             if not patch.is_file():
                 raise bad_option(f"--patch {patch} is not a file.", "Check the path.")

@@ -14,11 +14,11 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from vllm_images.credentials import redact
 from vllm_images.engine import Engine, image_size, require_image
 from vllm_images.report.collect import headers
 from vllm_images.report.inventory import list_python_packages, read_history
 from vllm_tools.errors import ToolError
+from vllm_tools.spec import secrets
 
 _SETTINGS = (
     "User",
@@ -30,7 +30,6 @@ _SETTINGS = (
     "Healthcheck",
     "StopSignal",
 )
-_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|KEY)$")
 # Instructions that make a layer even when it is empty. `docker history` does not mark those that make none.
 _MAKES_A_LAYER = re.compile(r"(RUN|COPY|ADD|WORKDIR)\b.*|/bin/sh -c (?!#\(nop\)).*", re.DOTALL)
 
@@ -87,16 +86,44 @@ def _patches(image_json: str) -> dict[str, str]:
     return {}
 
 
-def _variables(entries: list[str]) -> dict[str, str]:
-    """The result is meant for a pull request, so a secret shows only whether it has changed."""
-    found = {}
-    for name, _, value in (entry.partition("=") for entry in entries):
-        hidden = _SECRET.search(name.upper()) or redact(value) != value
-        digest = (
-            hashlib.scrypt(value.encode(), salt=name.encode(), n=2**10, r=8, p=1).hex()[:4] if hidden else ""
-        )
-        found[name] = f"(hidden, {digest})" if hidden else value
-    return found
+def _hidden(name: str, value: str) -> str:
+    """Enough to tell whether a secret has changed, and too little to find it by."""
+    digest = hashlib.scrypt(json.dumps(value).encode(), salt=json.dumps(name).encode(), n=2**10, r=8, p=1)
+    return f"(hidden, {digest.hex()[:4]})"
+
+
+def configuration(config: dict[str, Any]) -> dict[str, dict[str, str]]:
+    """An image's labels, variables and settings. They are meant for a pull request, so no secret is among them."""
+    variables = dict(entry.partition("=")[::2] for entry in config.get("Env") or [])
+    labels = config.get("Labels") or {}
+    entrypoint, command = (config.get(key) or [] for key in ("Entrypoint", "Cmd"))
+    # A Dockerfile may have expanded a secret into a value with an innocent name.
+    known = secrets.secret_values(labels | variables, [*entrypoint, *command])
+
+    def shown(name: str, value: str) -> str:
+        secret = secrets.is_secret(name, value) or any(each in value for each in known)
+        return _hidden(name, value) if secret else value
+
+    def shown_words(words: list[str]) -> list[str]:
+        pairs = zip(words, secrets.hide_options(words), strict=True)
+        return [
+            shown("", word) if safe == word else safe.removesuffix(secrets.HIDDEN) + _hidden("", word)
+            for word, safe in pairs
+        ]
+
+    # The entrypoint may end with the option whose value starts the command.
+    words = shown_words([*entrypoint, *command])
+    config = config | {"Entrypoint": words[: len(entrypoint)], "Cmd": words[len(entrypoint) :]}
+    if check := config.get("Healthcheck"):
+        config["Healthcheck"] = check | {"Test": shown_words(check.get("Test") or [])}
+    settings = {key: config[key] for key in _SETTINGS if config.get(key)}
+    return {
+        "labels": {name: shown(name, value) for name, value in labels.items()},
+        "variables": {name: shown(name, value) for name, value in variables.items()},
+        "settings": {
+            key: each if isinstance(each, str) else json.dumps(each) for key, each in settings.items()
+        },
+    }
 
 
 def layer_sizes(history: list[dict[str, str]], count: int) -> list[int]:
@@ -123,19 +150,8 @@ def take_snapshot(engine: Engine, image: str) -> Snapshot:
             raise
         python = {}
         gaps.append(f"{image} has no Python on its PATH, so no Python packages are listed for it.")
-    settings = {key: config[key] for key in _SETTINGS if config.get(key)} | {
-        "Architecture": details["Architecture"]
-    }
-    sections = {
-        "python": python,
-        "debian": debian,
-        "patches": patches,
-        "labels": {name: redact(value) for name, value in (config.get("Labels") or {}).items()},
-        "variables": _variables(config.get("Env") or []),
-        "settings": {
-            key: each if isinstance(each, str) else json.dumps(each) for key, each in settings.items()
-        },
-    }
+    sections = {"python": python, "debian": debian, "patches": patches, **configuration(config)}
+    sections["settings"]["Architecture"] = details["Architecture"]
     sizes = layer_sizes(read_history(engine, details["Id"]), len(digests))
     size = image_size(engine, details["Id"]) or sum(sizes)
     return Snapshot(image, size, list(zip(digests, sizes, strict=False)), sections, gaps)

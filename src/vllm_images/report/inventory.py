@@ -15,6 +15,7 @@ from vllm_images.credentials import redact
 from vllm_images.engine import Engine
 from vllm_tools.errors import ToolError
 from vllm_tools.spec import requirements
+from vllm_tools.spec.secrets import hide_settings
 
 KINDS = {"python": "Python packages", "debian": "Debian packages", "loose": "Files in no package"}
 INTERPRETERS = ("python", "python3", "/usr/bin/python3")
@@ -172,7 +173,7 @@ def _command(row: dict[str, str]) -> str:
     text = " ".join((row["CreatedBy"] or row["Comment"] or "(imported)").split()).removesuffix(" # buildkit")
     if shell := SHELL_PREFIX.match(text):
         text = ("" if shell[1] else "RUN ") + text[shell.end() :]
-    return printable(redact(ARGUMENTS_PREFIX.sub("RUN ", text)))
+    return printable(hide_settings(redact(ARGUMENTS_PREFIX.sub("RUN ", text))))
 
 
 def _only_hashes(lock: str) -> dict[str, str]:

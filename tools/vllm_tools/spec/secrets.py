@@ -5,6 +5,7 @@ The launcher imports this on every start, so it stays clear of `packaging` and `
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from vllm_tools.errors import ToolError
 
@@ -44,7 +45,7 @@ _LOGIN = re.compile(
     r"|(?<!ssh://)(?<!abfss://)[^/\s\"]*@)(?!sha\d+:)"
 )
 # A proxy's or a registry's address may have no scheme.
-_BARE_LOGIN = re.compile(r"(?!mailto:)[\w.%-]+:[^/@\"]+@(?!sha\d+:)")
+_BARE_LOGIN = re.compile(r"(?!mailto:)[\w.%-]+:[^/@\"\s]+@(?!sha\d+:)")
 _QUERY = re.compile(r"(?<=[?&])([\w.-]+)=([^\s?&#\"']+)")
 _SIGNATURE = re.compile(r"(.*-)?sig(nature)?", re.IGNORECASE)
 # Tokens that their issuers mark, and the value of an Authorization header.
@@ -60,6 +61,11 @@ _SETTING = re.compile(
     r"""(?<![\w.-])(?P<name>[\w.-]+)(?:=(?!=)|\\?["']\s*:\s*|(?P<prose>: )|(?P<option> +)(?![ -]))"""
     r"""(?=\[?\\?(?P<quote>["'])?(?:Bearer |Basic )?"""
     r"""(?P<value>(?(quote)(?:(?!\\?(?P=quote)).)*|[^\\"',;&=\s\]{}]*=*)))"""
+)
+# The files and folders in which programs keep credentials.
+_PRIVATE_NAME = re.compile(
+    r"\.(aws|azure|docker|envrc|git-credentials|gnupg|kube|netrc|npmrc|pypirc|ssh)|id_(rsa|dsa|ecdsa|ed25519)"
+    r"|\.env(\.(?!example|sample|template).*)?|.*\.(p12|pfx)"
 )
 
 
@@ -154,6 +160,22 @@ def secret_values(environ: Mapping[str, str], words: Sequence[str] = ()) -> list
     """The secrets among these variables and arguments that are long enough to search for, the longest first."""
     values = {secret for setting in (*environ.items(), *_options(words)) for secret in _secrets(*setting)}
     return sorted((value for value in values if len(value) >= UNMISTAKABLE), key=len, reverse=True)
+
+
+def is_private_name(name: str) -> bool:
+    """Whether a file or a folder of this name is never part of a project."""
+    return bool(_PRIVATE_NAME.fullmatch(name))
+
+
+def is_secret_file(path: Path) -> bool:
+    """Whether a file that is not code is named for a secret, as hf_token.txt is, or holds one."""
+    if path.suffix not in ("", ".env", ".json", ".key", ".pem", ".txt") or not path.is_file():
+        return False
+    if _by_name(path.stem, "text"):
+        return True
+    with path.open(errors="replace") as file:
+        start = file.read(16384)
+    return is_secret("", start) if path.suffix == ".env" else bool(_SHAPE.search(start))
 
 
 def refusal(what: str, fix: str) -> ToolError:
