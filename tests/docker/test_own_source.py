@@ -1,14 +1,16 @@
 """--patch and --source on the real images."""
 
+import shutil
 import uuid
 import zipfile
 
 import pytest
 
 from support import builds
-from support.command import succeeds, vllm_images
+from support.command import fails, succeeds, vllm_images
 from support.layers import layers
 from support.sources import unpack_release
+from support.tiny_source import tiny_release, write_files
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +23,36 @@ def checkout(same_choices, tmp_path):
     (folder / ".git").mkdir()
     (folder / ".git/HEAD").write_text("ref: refs/heads/main\n")
     return folder
+
+
+@pytest.fixture(scope="module")
+def tiny(engine, tmp_path_factory):
+    with tiny_release(tmp_path_factory.mktemp("tiny release")) as release:
+        yield release
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("plain", [False, True], ids=["command", "docker build"])
+def test_ignored_and_private_files_stay_out(tiny, engine, tmp_path, plain):
+    files = dict.fromkeys(["vllm/new.py", "vllm/.env", "vllm/hf_token.txt", "vllm/generated.cpp"], "")
+    folder = write_files(shutil.copytree(tiny.tree, tmp_path / "vllm"), files)
+    options = [*tiny.options, "--target", "vllm-wheel", "--output", tmp_path / "dist"]
+    if plain:
+        command = builds.printed_command(*options, env=tiny.environment)
+        succeeds(builds.run_docker(engine, [*command, f"--build-context=source={folder}"]))
+    else:
+        succeeds(vllm_images("build", *options, "--source", folder, env=tiny.environment))
+    with zipfile.ZipFile(next((tmp_path / "dist").iterdir())) as wheel:
+        assert files.keys() & set(wheel.namelist()) == {"vllm/new.py"}
+
+
+@pytest.mark.cuda
+def test_a_patch_to_rust_stops_the_build(tiny, tmp_path):
+    (patch := tmp_path / "a.patch").write_text(
+        NEW_MODULE + NEW_MODULE.replace("vllm/greeting.py", "rust/a.rs")
+    )
+    options = [*tiny.options, "--patch", patch, "--target", "vllm-wheel", "--output", tmp_path / "dist"]
+    assert "code: not-compiled" in fails(vllm_images("build", *options, env=tiny.environment))
 
 
 def append(path, text):

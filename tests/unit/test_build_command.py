@@ -2,6 +2,7 @@
 
 import shutil
 import socket
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +15,10 @@ from vllm_images import state
 from vllm_images.build.disk import check_disk
 from vllm_images.build.failures import explain_failure
 from vllm_images.build.progress import Log
-from vllm_images.build.request import dockerfile_default
+from vllm_images.build.recipe import make_recipe
+from vllm_images.build.request import Request, dockerfile_default
 from vllm_images.build.sources import probe
+from vllm_images.model import Model
 from vllm_images.network import Network
 from vllm_tools.errors import ToolError
 
@@ -159,3 +162,15 @@ def test_a_failed_step_is_explained(tmp_path, output, cause):
         log.read(line)
     assert cause in explain_failure(log).cause
     assert "Step: compile" in explain_failure(log).cause
+
+
+@pytest.mark.parametrize(
+    ("name", "word"),
+    [("org/SmolLM2 135M@main", "smollm2-135m"), ("0.33.0", "model-0.33.0"), ("模型", "model")],
+)
+def test_a_model_image_does_not_take_the_stock_tags(name, word):
+    stock = make_recipe(Request(sources="pypi"), Network(), "x86_64")
+    recipe = replace(stock, request=Request(model=Model(name)))
+    assert recipe.tags("vllm-openai") == [f"vllm-openai:{word}-cpu"]
+    assert recipe.tags("vllm-test") == stock.tags("vllm-test")
+    assert replace(stock, request=Request(model=Model(name), tag="mine")).tags("vllm-openai") == ["mine"]

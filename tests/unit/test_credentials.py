@@ -1,15 +1,21 @@
 """No password is printed, whatever it holds and wherever it is set, and a bad netrc file stops nothing."""
 
 import os
+import sys
 from urllib.parse import quote
 
 import pytest
 from typer.testing import CliRunner
 
 from vllm_images import cli, hub, network, ui
+from vllm_images.acceptance.results import Result, junit
 from vllm_images.build.progress import follow
+from vllm_images.build.recipe import make_recipe
+from vllm_images.build.request import Request
 from vllm_images.credentials import redact, split_login
+from vllm_images.model import Model
 from vllm_images.network import Network, host_network, split_credentials
+from vllm_images.report.inventory import assemble
 from vllm_tools.errors import ToolError
 
 PASSWORDS = [f"Zq1{middle}Xv2" for middle in ("", "/", "#", "?", "@", " ", "@a/", "[", ":", "\n", '"', "é")]
@@ -91,6 +97,41 @@ def test_a_requirement_does_not_give_its_password_away(password):
     said = printed("--sources=upstream", "--with", f"a @ https://me:{password}@mirror.example/a.whl")
     assert "Fix: " in said
     assert hidden(said)
+
+
+@pytest.mark.parametrize("variable", ["PYPI_INDEX", "DEBIAN_MIRROR", "TORCH_INDEX", "GITHUB_MIRROR"])
+def test_a_token_in_a_mirrors_query_is_refused(monkeypatch, variable):
+    monkeypatch.setenv(variable, "https://mirror.example/x?token=Zq1Xv2")
+    said = printed("--sources=upstream")
+    assert f"{variable} holds credentials" in said
+    assert hidden(said)
+
+
+def test_the_hubs_password_is_refused_although_the_hub_is_not_asked(monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", "https://me:Zq1Xv2@hub.example")
+    with pytest.raises(ToolError, match="HF_ENDPOINT holds credentials"):
+        make_recipe(Request(sources="pypi", model=Model("a/b")), Network(), "x86_64")
+
+
+@pytest.mark.parametrize("label", ["api-token=Zq1Xv2", "source=https://me:Zq1Xv2@git.example/a"])
+def test_a_label_with_a_secret_is_refused(label):
+    said = printed("--sources=upstream", "--label", label)
+    assert "holds credentials" in said
+    assert hidden(said)
+
+
+def test_a_junit_file_holds_no_secret_of_the_commands_arguments_or_environment(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["vllm-images", "test", "--", "--api-key", "Zq1madeup"])
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "Xv2madeup")
+    result = Result("server", "start", "failed", "it stopped", "given Zq1madeup and Xv2madeup")
+    assert b"given *** and ***" in junit("image", [result])
+
+
+def test_a_report_holds_no_secret_of_a_layers_command():
+    history = [{"Size": "1", "CreatedBy": "RUN DB_PASS=Zq1 hf download --token Xv2 a/b", "Comment": ""}]
+    found = {"lock": "", "loose": {}, "packages": [], "distro": "", "distro_version": ""}
+    (layer,) = assemble("image", "id", history, found).layers
+    assert layer.command == "RUN DB_PASS=*** hf download --token *** a/b"
 
 
 def test_what_other_programs_print_is_cleaned_for_the_terminal_and_the_log(monkeypatch, capsys):

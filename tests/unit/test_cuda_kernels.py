@@ -13,7 +13,7 @@ from vllm_tools.kernels.cmake import Unit
 from vllm_tools.kernels.cuda import cutlass, cutlass_step
 from vllm_tools.kernels.includes import files_read
 from vllm_tools.spec.options import settle
-from vllm_tools.wheel import external, source, tree
+from vllm_tools.wheel import external, tree
 
 H100 = ["--device", "cuda", "--gpu", "h100"]
 
@@ -105,17 +105,3 @@ def test_includes_are_followed_through_headers_search_paths_and_cycles(tmp_path)
     unit = Unit(tmp_path / "a/unit.cu", "unit.o", ["nvcc", f"-I{tmp_path}/c"])
     read = files_read(unit, tmp_path, [tmp_path / "a/removed.h"])
     assert read == {tmp_path / name for name in (*files, "a/removed.h")}
-
-
-@pytest.mark.parametrize(
-    ("origin", "files", "added", "note"),
-    [
-        ("wheelhouse", {"csrc/main.cu": ""}, [], "it must hold the changes to csrc/main.cu"),
-        ("pypi", {"csrc/new.cu": ""}, ["csrc/new.cu"], "csrc/new.cu is new, and is not compiled"),
-    ],
-)
-def test_a_change_that_nothing_compiles_is_named(tmp_path, monkeypatch, capsys, origin, files, added, note):
-    monkeypatch.setattr(source, "RELEASE", write_files(tmp_path / "release", SOURCE))
-    plan = {"device": "cuda", "kernels": "prebuilt", "origin": origin}
-    source._check_native(plan, write_files(tmp_path / "work", SOURCE | files), added)
-    assert note in capsys.readouterr().out

@@ -1,10 +1,8 @@
 """Turns a request into build arguments and named contexts, and checks them as the build itself would."""
 
-import hashlib
 import os
 import platform
 import re
-import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
@@ -13,6 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from vllm_images import model as models
 from vllm_images import offline, paths
+from vllm_images.build import contexts as staged
 from vllm_images.build.request import DEVICES, Request, bad_option, dockerfile_default
 from vllm_images.build.sources import choose_sources
 from vllm_images.credentials import redact
@@ -23,15 +22,15 @@ from vllm_tools.build.index import sha256
 from vllm_tools.changes import LABEL as OVERRIDES_LABEL
 from vllm_tools.errors import ToolError
 from vllm_tools.kernels import EXTENSIONS, native_isa
-from vllm_tools.plan.choices import Choices, choose
+from vllm_tools.plan.choices import Choices, choose, refuse_secrets
 from vllm_tools.plan.pins import read_release
 from vllm_tools.plan.wheelhouse import nested_wheels, read_wheelhouse
+from vllm_tools.spec import secrets
 from vllm_tools.spec.debian import listed_packages, wanted_packages
 from vllm_tools.spec.devices import VARIANTS, device_named, one_of
 from vllm_tools.spec.gpus import wanted_gpus
 from vllm_tools.spec.options import OPTIONS, options_of, settle
 from vllm_tools.spec.platform import MACHINES
-from vllm_tools.spec.requirements import Pin
 
 # The mirrors that only some devices use, and the variables that are passed on as they are.
 HOSTS = {
@@ -59,6 +58,8 @@ class Recipe:
         if file := self.request.image_file:  # The stock image keeps its names.
             named = file.listed("tag") if target == "vllm-openai" else []
             return self.request.tags or named or [f"{target}:{file.name}-{device}"]
+        if (model := self.request.model) and target == "vllm-openai":
+            return self.request.tags or [f"{target}:{_tag_word(model.served_name)}-{device}"]
         defaults = [f"{target}:{device}", f"{target}:{release}-{device}"]
         if self.arguments.get("SOURCES") == "pypi":
             defaults.append(f"{target}:{release}-{device}-pypi")  # docker-bake.hcl gives this name too.
@@ -90,6 +91,12 @@ class Recipe:
             ),
         }
         return {name: value for name, value in labels.items() if value} | self.request.labels
+
+
+def _tag_word(model: str) -> str:
+    """The model's name without its owner. A name that could be a release's would take the stock image's tag."""
+    word = re.sub(r"[^a-z\d_.]+", "-", model.rpartition("/")[2].lower())[:100].strip("-.")
+    return word if re.match(r"(?!\d+\.\d).", word) else f"model-{word}".rstrip("-")
 
 
 def _locks(request: Request, release: str) -> Path:
@@ -140,33 +147,9 @@ def _additions(requirements: list[str]) -> str:
                 f"--with {redact(text)!r} is not a requirement.",
                 "Write it as in requirements.txt, such as 'timm>=1'. A local wheel goes in --wheelhouse.",
             ) from error
-        if redact(text) != text:
+        if secrets.is_secret("", text):
             raise bad_option(f"--with {redact(text)!r} holds credentials.", "Move them to ~/.netrc.")
     return "\n".join(sorted(requirements))
-
-
-def _patch_folder(patches: list[Path]) -> Path:
-    """A context is a folder, and its patches apply in order of name. It is kept, so that a printed command works."""
-    contents = {f"{number:03}-{path.name}": path.read_bytes() for number, path in enumerate(patches, 1)}
-    folder = paths.state_dir() / "patches" / hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, content in contents.items():
-        draft = folder.parent / f".{os.getpid()}"
-        draft.write_bytes(content)
-        draft.replace(folder / name)
-    return folder
-
-
-def _wheelhouse_context(folder: Path, wheels: dict[str, Pin]) -> Path:
-    """A context holds a link, and not its target. So a folder with links is replaced by one with the wheels."""
-    if not any(Path(pin.url).is_symlink() for pin in wheels.values()):
-        return folder
-    copy = paths.state_dir() / "wheelhouses" / hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
-    shutil.rmtree(copy, ignore_errors=True)
-    copy.mkdir(parents=True)
-    for pin in wheels.values():
-        shutil.copy2(pin.url, copy)
-    return copy
 
 
 def wheelhouse_warnings(folder: Path) -> list[str]:
@@ -287,10 +270,12 @@ def make_recipe(
             "DEBIAN_MIRROR": network.debian_mirror or "",
             "DEBIAN_SECURITY_MIRROR": network.debian_security_mirror or "",
         }
+    refuse_secrets(arguments)
     folders |= {
+        "source": request.source and staged.source(request.source),
         "locks": None if locks == paths.CONTEXT / "requirements" else locks,
-        "wheelhouse": request.wheelhouse and _wheelhouse_context(request.wheelhouse, wheelhouse),
-        "patches": _patch_folder(request.patches) if request.patches else None,
+        "wheelhouse": request.wheelhouse and staged.wheelhouse(request.wheelhouse, wheelhouse),
+        "patches": staged.patches(request.patches) if request.patches else None,
         "additions": request.additions_folder,
         "offline": request.offline,
     }

@@ -10,14 +10,17 @@ import ssl
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from vllm_images import downloads, paths
+from vllm_images import downloads, paths, ui
 from vllm_images.image_file.model import ImageFile
 from vllm_images.network import Network
 from vllm_tools.build.index import file_name, sha256
 from vllm_tools.errors import ToolError
 from vllm_tools.plan.additions import Local
+from vllm_tools.wheel.checkout import Checkout
+from vllm_tools.wheel.tree import listed
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 _LEFTOVERS = (".git", ".venv", ".tox", ".*_cache", "__pycache__", "*.egg-info", "vllm-image.*")
@@ -41,15 +44,34 @@ def download(url: str, network: Network, digest: str = "") -> Path:
         return draft.replace(root / found / draft.name)
 
 
+def say_left_out(folder: Path, names: list[str]) -> None:
+    if names:
+        _say_once(f"Left out of {folder}, as private or ignored by git: {listed(sorted(names))}")
+
+
+@cache
+def _say_once(message: str) -> None:
+    ui.say(message)
+
+
 def copy_project(source: Path, target: Path) -> None:
-    """Without what earlier builds and tools have left in it. setuptools would pack stale files from build/."""
+    """Only its source, without what earlier builds have left in it. setuptools would pack stale files from build/."""
+    checkout = Checkout(source)
+    left_out: list[str] = []
+    # An unpacked sdist may need generated files, which its own rules ignore.
+    is_foreign = checkout.is_private if (source / "PKG-INFO").exists() else checkout.leaves_out
 
     def ignored(folder: str, names: list[str]) -> set[str]:
         at_top = {"build", "dist"} if Path(folder) == source else set()
         environments = {name for name in names if Path(folder, name, "pyvenv.cfg").exists()}
-        return shutil.ignore_patterns(*_LEFTOVERS)(folder, names) | at_top | environments
+        leftovers = shutil.ignore_patterns(*_LEFTOVERS)(folder, names) | at_top | environments
+        inside = Path(folder).relative_to(source)
+        foreign = {name for name in set(names) - leftovers if is_foreign((inside / name).as_posix())}
+        left_out.extend((inside / name).as_posix() for name in foreign)
+        return leftovers | foreign
 
     shutil.copytree(source, target, ignore=ignored, ignore_dangling_symlinks=True)
+    say_left_out(source, left_out)
 
 
 def locate(file: ImageFile, local: Local, network: Network, offline: Path | None) -> Path:

@@ -12,40 +12,79 @@ from vllm_tools import errors
 from vllm_tools.build import OUT, read_slice
 from vllm_tools.build.index import sha256
 from vllm_tools.wheel import external, tree
+from vllm_tools.wheel.checkout import CHOSEN, Checkout
 from vllm_tools.wheel.requirements import check_lock_meets, source_requirements
 
 RELEASE = Path("/release")
 SOURCE = Path("/source")
 PATCHES = Path("/patches")
+COMPILED = (*tree.NATIVE, "rust")
+OWN_WHEEL = (
+    "build a wheel from a checkout with your changes (`uv build --wheel`), and pass it in --wheelhouse DIR"
+)
 
 
-def _refuse_native_changes(changed: list[str], device: str) -> None:
-    raise errors.ToolError(
-        f"the prebuilt kernels cannot take your changes to {tree.listed(changed)}",
-        {"cpu": "set KERNELS=compiled", "cuda": "set KERNELS=changed, and GPU to the architecture"}[device],
-        code="kernels-changed",
+def _own_files() -> list[str]:
+    tree.check_is_vllm(SOURCE)
+    names = list(tree.files_under(SOURCE))
+    if CHOSEN in names:
+        return [name for name in names if name != CHOSEN]
+    checkout = Checkout(SOURCE, keep=tree.files_under(RELEASE))
+    return [name for name in names if not checkout.leaves_out(name)]
+
+
+def _apply(patches: list[Path], work: Path) -> list[str]:
+    """Returns the files for a compiler that the patches have changed, added or removed."""
+
+    def hashes() -> set[tuple[str, str]]:
+        return {(name, sha256(work / name)) for name in tree.files_under(work, COMPILED if patches else ())}
+
+    before = hashes()
+    for patch in patches:
+        tree.apply_patch(patch, work)
+    return sorted({name for name, _ in before ^ hashes()})
+
+
+def _not_compiled(names: list[str], reason: str, fix: str) -> errors.ToolError:
+    cause = f"your changes to {tree.listed(names)} would not be compiled: {reason}"
+    return errors.ToolError(cause, fix, code="not-compiled")
+
+
+def _check_compiled(plan: Mapping[str, Any], work: Path, patched: list[str]) -> None:
+    """Refuse any change to C++ or Rust that would not reach the image."""
+    device = plan["device"]
+    differing = tree.changed_files(RELEASE, work, COMPILED if (work / "rust").is_dir() else tree.NATIVE)
+    changed, patched = (
+        [name for name in names if not name.endswith(".md")] for names in (differing, patched)
     )
-
-
-def _check_native(plan: Mapping[str, Any], work: Path, added: list[str]) -> None:
-    """Refuse, or say, whatever change to C++ would not reach the image. `added` are the files that patches made."""
-    device, own_wheel = plan["device"], plan["origin"] == "wheelhouse"
-    if device == "cuda" and not own_wheel:
+    rust = sorted({name for name in (*changed, *patched) if name.startswith("rust/")})
+    if plan["origin"] == "wheelhouse":
+        # The wheel is taken to be built from the source, but no patch can reach it.
+        if lost := [name for name in patched if name in rust or tree.affects_kernels(name, device)]:
+            fix = "build the wheel with these changes, and take them out of the patch"
+            raise _not_compiled(lost, "the binaries of your vLLM wheel are used as they are", fix)
+        return
+    if rust:
+        fix = f"leave rust/ as it is in the release (`git restore --source=TAG rust`), or {OWN_WHEEL}"
+        raise _not_compiled(rust, "vllm-rs is taken from the release", fix)
+    if device == "cuda":
         external.refuse_changes(RELEASE, work)
-    changed, added = (
-        [name for name in names if tree.affects_kernels(name, device)]
-        for names in (tree.changed_files(RELEASE, work, tree.NATIVE), added)
+    changed, patched = (
+        [name for name in names if tree.affects_kernels(name, device)] for names in (changed, patched)
     )
-    if changed and own_wheel:
-        print(
-            f"note: your vLLM wheel is used as it is, so it must hold the changes to {tree.listed(changed)}"
+    if changed and plan["kernels"] == "prebuilt":
+        raise errors.ToolError(
+            f"the prebuilt kernels cannot take your changes to {tree.listed(changed)}",
+            {"cpu": "set KERNELS=compiled", "cuda": "set KERNELS=changed, and GPU to the architecture"}[
+                device
+            ],
+            code="kernels-changed",
         )
-    elif changed and plan["kernels"] == "prebuilt":
-        _refuse_native_changes(changed, device)
-    elif added and not changed:
-        print(
-            f"note: {tree.listed(added)} is new, and is not compiled unless a CMake file or a source names it"
+    if not changed and (new := [name for name in patched if not (RELEASE / name).exists()]):
+        fix = (
+            "name the new files in a CMake file or include them from a source, or take them out of the patch"
         )
+        raise _not_compiled(new, "none of the release's files refers to them", fix)
 
 
 def main() -> None:
@@ -54,12 +93,10 @@ def main() -> None:
     own_source = any(SOURCE.iterdir())
     patches = sorted(path for path in PATCHES.iterdir() if path.is_file() and not path.name.startswith("."))
     if own_source:
-        tree.check_is_vllm(SOURCE)
-    tree.copy_source(SOURCE if own_source else RELEASE, work)
-    unpatched = set(tree.files_under(work, ["csrc"]))
-    for patch in patches:
-        tree.apply_patch(patch, work)
-    added = [name for name in tree.files_under(work, ["csrc"]) if name not in unpatched]
+        tree.copy_files(SOURCE, work, _own_files())
+    else:
+        tree.copy_source(RELEASE, work)
+    patched = _apply(patches, work)
     tree.copy_source(work, OUT / "native", tree.NATIVE)
     (OUT / "image/examples").mkdir(parents=True)
     tree.copy_source(work, OUT / "image", ["examples"])
@@ -69,9 +106,7 @@ def main() -> None:
     changes = None
     if own_source or patches:
         check_lock_meets(source_requirements(work, plan["device"]), plan)
-        _check_native(plan, work, added)
-        if tree.changed_files(RELEASE, work, ["rust"]) and plan["origin"] != "wheelhouse":
-            print("note: rust/ differs from the release, but vllm-rs is not compiled: it is the release's")
+        _check_compiled(plan, work, patched)
         names = {*tree.files_under(RELEASE, ["vllm"]), *tree.files_under(work, ["vllm"])} - {
             "vllm/_version.py"
         }

@@ -67,9 +67,13 @@ def check_is_vllm(source: Path) -> None:
 
 
 def copy_source(source: Path, target: Path, tops: Iterable[str] = (".",)) -> None:
+    copy_files(source, target, files_under(source, tops))
+
+
+def copy_files(source: Path, target: Path, names: Iterable[str]) -> None:
     """Modes and line ends are made uniform, so that a checkout made on Windows gives the same image."""
     from_windows = b"\r\n" in (source / "vllm/__init__.py").read_bytes()
-    for name in files_under(source, tops):
+    for name in names:
         content = (source / name).read_bytes()
         if from_windows:
             content = _with_unix_line_ends(content)
