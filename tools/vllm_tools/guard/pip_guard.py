@@ -124,8 +124,9 @@ class _Guarded:
 
     def dependencies(self, original: Original, dist: Any, *arguments: Any, **keywords: Any) -> Iterator[Any]:
         for requirement in original(dist, *arguments, **keywords):
-            if self.protection.skips(_name(requirement)):
-                self.skipped.add((dist.canonical_name, _name(requirement)))
+            name = _name(requirement)
+            if self.protection.skips(name) or self.protection.keeps_newer(name, requirement.specifier):
+                self.skipped.add((dist.canonical_name, name))
             else:
                 yield requirement
 
@@ -152,7 +153,9 @@ class _Guarded:
         installed = self.protection.installed.get(name, "")
         if not root.comes_from:  # It is on the command line.
             self.protection.check_named(name, "" if root.link else str(root.specifier).removeprefix("=="))
-        if self.protection.skips(name):
+        if self.protection.skips(name) or (
+            root.comes_from and self.protection.keeps_newer(name, root.specifier)
+        ):
             self.protection.note_skipped(name, str(root.comes_from or "the command"))
             return False
         if root.link:

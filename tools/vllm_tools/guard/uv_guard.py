@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from vllm_tools import protected
 from vllm_tools.add import request
-from vllm_tools.add.image import mistagged, skipped_requirements
+from vllm_tools.add.image import mistagged, outgrown, skipped_requirements
 from vllm_tools.add.protection import installed_versions, require_writable
 from vllm_tools.add.refusals import blamed_in
 from vllm_tools.build.bytecode import compile_files
@@ -85,6 +85,7 @@ class _Guarded:
         self.target, self.command, self.scratch = target, command, scratch
         self.protection = target.protection()
         self.excluded = set(filter(self.protection.skips, ["triton", *self.protection.facts.left_out]))
+        self.excluded.update(self.protection.raised)
         self.settings: list[str] = []
         names = [*command.options.files, *(command.operands if command.name == "pip sync" else [])]
         self.files = {name: self.path(name) for name in names}
@@ -175,7 +176,7 @@ class _Guarded:
         for wanted in entries:
             if wanted.constraint or not protection.guards(wanted.name):
                 continue
-            if protection.skips(wanted.name):
+            if protection.skips(wanted.name) or protection.keeps_newer(wanted.name, wanted.specifier):
                 protection.note_skipped(wanted.name, name)
                 self.excluded.add(wanted.name)
             elif not self.is_installed(wanted):
@@ -245,6 +246,13 @@ class _Guarded:
                     f"{dist.name} has installed its own copy of {' and '.join(names)}, which is protected",
                     "discard this container, as a failed build does, and leave that package out; "
                     f"or set {protected.SWITCH}={','.join(names)} for this command, which may break vLLM",
+                )
+            if needs := outgrown(dist, self.protection):
+                # uv cannot exclude a library for torch alone, so the dry run has not seen this either.
+                raise ToolError(
+                    f"{dist.name} needs {' and '.join(map(str, needs))}, and the image's protected version is older",
+                    "discard this container, as a failed build does, and leave that package out; "
+                    "or add it to an image file, with the library under `unprotect`",
                 )
             for name in skipped_requirements(dist, self.protection):
                 self.protection.note_skipped(name, normalise(dist.name))
