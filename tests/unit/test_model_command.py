@@ -1,8 +1,11 @@
 """`--model` and `[model]` up to the build command, with the Hub's client against a Hub on loopback."""
 
 import json
+import os
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +18,7 @@ from vllm_images.image_file import model as image_files
 from vllm_images.image_file import model_table
 from vllm_images.network import Network
 from vllm_images.paths import CONTEXT
+from vllm_tools.build.index import sha256
 from vllm_tools.model import lock
 
 
@@ -92,6 +96,26 @@ def test_a_mirrors_wrong_bytes_in_a_small_file_are_not_locked(hub, file):
     hub[path] = status, headers, content.replace(b"256", b"255")
     said = fails(vllm_images("build", "--print", "--model", NAME, env=hub.environment))
     assert f"{file} of {NAME} does not have the locked hash" in said
+
+
+def test_a_build_downloads_only_what_an_earlier_one_did_not_get(hub, tmp_path):
+    program = (
+        "import sys; from pathlib import Path; from vllm_tools.model import lock, step; "
+        "context, kept, out = map(Path, sys.argv[1:]); step.download(lock.read_lock(context), kept, out, None)"
+    )
+    command = [sys.executable, "-c", program, printed(hub, "--model", NAME)["model"], "kept", "out"]
+    settings = {"cwd": tmp_path, "env": os.environ | hub.environment, "capture_output": True, "text": True}
+    first, second, third = tiny_model.LOADED[1:4]
+    status, headers, content = hub[path := f"/{NAME}/resolve/{hub.commit}/{third}"]
+    hub[path] = status, headers, content[::-1]
+    assert f"{third} of {NAME} does not have the locked hash" in subprocess.run(command, **settings).stderr
+    hub[path] = status, headers, content
+    (tmp_path / "kept" / sha256(tmp_path / "tiny" / second)).write_text("damaged")
+    (tmp_path / "kept/of another model").touch()
+    said = subprocess.run(command, check=True, **settings).stdout
+    assert (first in said, second in said, third in said) == (False, True, True)
+    hashes = {sha256(tmp_path / "tiny" / name) for name in tiny_model.FROM_HUB}
+    assert set(os.listdir(tmp_path / "kept")) == hashes == set(map(sha256, (tmp_path / "out").iterdir()))
 
 
 def test_a_web_page_that_a_mirror_lists_as_the_file_is_not_locked(hub, tmp_path):

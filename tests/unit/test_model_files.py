@@ -264,12 +264,13 @@ def test_other_arguments_do_not_reach_the_models_step(tmp_path):
     ("change", "code"),
     [
         ({"format": 2}, "lock-too-new"),
-        ({"files": {"../a": "0"}}, "bad-lock"),
+        ({"files": {"../a": "0" * 64}}, "bad-lock"),
+        ({"files": {"a": "../0"}}, "bad-lock"),
         ({"commit": "main"}, "bad-lock"),
     ],
 )
 def test_a_lock_that_cannot_be_trusted_is_refused(tmp_path, change, code):
-    good = lock.ModelLock("a/b", "0" * 40, {"config.json": "0"}, {})
+    good = lock.ModelLock("a/b", "0" * 40, {"config.json": "0" * 64}, {})
     (tmp_path / lock.NAME).write_text(good.text())
     assert lock.read_lock(tmp_path) == good
     (tmp_path / lock.NAME).write_text(json.dumps(json.loads(good.text()) | change))

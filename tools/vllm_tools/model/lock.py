@@ -43,7 +43,8 @@ def read_lock(folder: Path) -> ModelLock | None:
         inside = not any(
             name.startswith("/") or ".." in PurePosixPath(name).parts for name in dict(lock.files)
         )
-        if lock.files and inside and re.fullmatch(r"[0-9a-f]{40}", lock.commit):
+        hashed = all(re.fullmatch(r"[0-9a-f]{64}", digest) for digest in lock.files.values())
+        if lock.files and inside and hashed and re.fullmatch(r"[0-9a-f]{40}", lock.commit):
             return lock
     except (ValueError, LookupError, TypeError, AttributeError):
         pass

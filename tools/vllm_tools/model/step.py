@@ -18,6 +18,8 @@ from vllm_tools.model.selection import listing
 from vllm_tools.model.wanted import Wanted
 
 CONTEXT = Path("/model")
+# A cache mount with the latest model's files, by hash. After a failure or a moved pin, only the rest is downloaded.
+DOWNLOADS = Path("/downloads")
 
 
 def layers(sizes: Mapping[str, int]) -> dict[str, int]:
@@ -32,6 +34,21 @@ def layers(sizes: Mapping[str, int]) -> dict[str, int]:
     return placed
 
 
+def download(locked: lock.ModelLock, kept: Path, folder: Path, token: str | None) -> None:
+    """Copies the model into `folder`, and leaves in `kept` its files and no others."""
+    kept.mkdir(exist_ok=True)
+    for path in kept.iterdir():
+        if path.is_file() and (path.name not in locked.files.values() or sha256(path) != path.name):
+            path.unlink()
+    for name, digest in locked.files.items():
+        if not (kept / digest).exists():
+            print(f"Downloading {name} of {locked.name}@{locked.commit}", flush=True)
+            hub.download(locked, name, kept / "partial", token).rename(kept / digest)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(kept / digest, folder / name)
+    shutil.rmtree(kept / "partial", ignore_errors=True)
+
+
 def _from_hub(model: str, want: Wanted, locked: lock.ModelLock | None, folder: Path) -> dict[str, str]:
     network.configure()
     os.environ.update(
@@ -40,9 +57,7 @@ def _from_hub(model: str, want: Wanted, locked: lock.ModelLock | None, folder: P
     secret = network.SECRETS / "hf_token"
     token = secret.read_text().strip() if secret.is_file() else None
     locked = locked or hub.resolve(model, want, token)
-    for name in locked.files:
-        print(f"Downloading {name} of {locked.name}@{locked.commit}", flush=True)
-        hub.download(locked, name, folder, token)
+    download(locked, DOWNLOADS, folder, token)
     return locked.files
 
 
