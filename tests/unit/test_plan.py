@@ -6,7 +6,6 @@ import pytest
 
 from support.stand_ins import stand_in_triton
 from support.wheels import make_wheel
-from vllm_images.build.recipe import wheelhouse_warnings
 from vllm_images.paths import CONTEXT
 from vllm_tools.errors import ToolError
 from vllm_tools.kernels import native_isa
@@ -210,14 +209,13 @@ def test_an_unfinished_download_in_the_wheelhouse_is_named(tmp_path, name):
         read_wheelhouse(tmp_path, "x86_64")
 
 
-def test_a_wheelhouse_that_is_empty_or_has_subfolders_is_named(tmp_path):
-    assert "holds no wheel" in wheelhouse_warnings(tmp_path)[0]
-    make_wheel(tmp_path / "linux/x86", "thing", "1")
-    with pytest.raises(ToolError, match="only in subfolders, such as linux/x86/thing-1"):
-        read_wheelhouse(tmp_path, "x86_64")
+def test_a_wheel_in_a_subfolder_is_refused_unless_that_is_hidden(tmp_path):
     make_wheel(tmp_path, "other", "1")
+    make_wheel(tmp_path / ".old", "other", "0")
     assert list(read_wheelhouse(tmp_path, "x86_64")) == ["other"]
-    assert "not used: linux/x86/thing-1" in wheelhouse_warnings(tmp_path)[0]
+    make_wheel(tmp_path / "linux/x86", "thing", "1")
+    with pytest.raises(ToolError, match="in subfolders, such as linux/x86/thing-1"):
+        read_wheelhouse(tmp_path, "x86_64")
 
 
 def test_a_broken_link_in_the_wheelhouse_is_named(tmp_path):

@@ -24,7 +24,7 @@ from vllm_tools.errors import ToolError
 from vllm_tools.kernels import EXTENSIONS, native_isa
 from vllm_tools.plan.choices import Choices, choose, refuse_secrets
 from vllm_tools.plan.pins import read_release
-from vllm_tools.plan.wheelhouse import nested_wheels, read_wheelhouse
+from vllm_tools.plan.wheelhouse import read_wheelhouse
 from vllm_tools.spec import secrets
 from vllm_tools.spec.debian import listed_packages, wanted_packages
 from vllm_tools.spec.devices import VARIANTS, device_named, one_of
@@ -150,14 +150,6 @@ def _additions(requirements: list[str]) -> str:
         if secrets.is_secret("", text):
             raise bad_option(f"--with {redact(text)!r} holds credentials.", "Move them to ~/.netrc.")
     return "\n".join(sorted(requirements))
-
-
-def wheelhouse_warnings(folder: Path) -> list[str]:
-    if nested := nested_wheels(folder):
-        return [
-            f"--wheelhouse {folder} has wheels in subfolders, which are not used: {', '.join(nested[:3])}"
-        ]
-    return [] if any(folder.glob("[!.]*.whl")) else [f"--wheelhouse {folder} holds no wheel."]
 
 
 def _plain_options(request: Request) -> tuple[dict[str, str], dict[str, Path | None]]:

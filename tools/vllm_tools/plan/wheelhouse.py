@@ -65,7 +65,7 @@ def _bad(cause: str, fix: str) -> ToolError:
     return ToolError(cause, fix, code="bad-wheelhouse")
 
 
-def nested_wheels(folder: Path) -> list[str]:
+def _nested_wheels(folder: Path) -> list[str]:
     """Wheels in subfolders, which a build does not use."""
     paths = (path.relative_to(folder) for path in folder.glob("*/**/*.whl"))
     return sorted(path.as_posix() for path in paths if not any(part[0] == "." for part in path.parts))
@@ -99,9 +99,9 @@ def read_wheelhouse(folder: Path, arch: str) -> dict[str, Pin]:
             both = f"{Path(pins[name].url).name} and {path.name}"
             raise _bad(f"the wheelhouse has two wheels of {name}: {both}", "keep one of them")
         pins[name] = Pin(name, str(version), (sha256(path),), "wheelhouse", str(path))
-    if not any(folder.glob("[!.]*.whl")) and (nested := nested_wheels(folder)):
+    if nested := _nested_wheels(folder):
         raise _bad(
-            f"the wheelhouse has wheels only in subfolders, such as {nested[0]}",
-            "name the folder that holds the wheels, or move them to its top",
+            f"the wheelhouse has wheels in subfolders, such as {nested[0]}, which a build would not use",
+            "move them to its top or out of it, or name the folder that holds them",
         )
     return pins
