@@ -255,7 +255,7 @@ def make_recipe(
     arguments |= _passed_on() | {f"IMAGE_ENV_{name}": value for name, value in request.variables.items()}
     if request.model:
         arguments |= models.build_arguments(request.model)
-        folders["model"] = models.context(request.model)
+        folders["model"] = models.context(request.model, lasting=not remember)
     if not request.offline:
         arguments |= mirrors | {
             "PYPI_INDEX": network.pypi_index or "",
