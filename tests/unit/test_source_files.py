@@ -7,6 +7,7 @@ import pytest
 
 from support.builds import printed_command
 from support.tiny_source import write_files
+from vllm_images import state
 from vllm_images.build import contexts
 from vllm_images.image_file.files import copy_project
 from vllm_tools.errors import ToolError
@@ -87,6 +88,7 @@ def test_a_plain_build_takes_only_the_source(folder, monkeypatch, tmp_path):
 
 
 def test_the_printed_command_names_the_copy(folder):
+    state.remember("sources", "pypi\n")
     (word,) = (word for word in printed_command("--source", folder) if "context=source=" in word)
     assert word.endswith(f"={contexts.source(folder)}")
 

@@ -80,4 +80,4 @@ def source(folder: Path) -> Path:
         else:
             members[name] = folder / name
     say_left_out(folder, left_out)
-    return _copy_of(folder, "sources", members)
+    return _copy_of(folder, "checkouts", members)
