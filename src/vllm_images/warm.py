@@ -23,6 +23,8 @@ from vllm_tools import warm as in_image
 from vllm_tools.errors import ToolError
 
 LABEL = "vllm-images.warmed-on"
+# Podman's default format has no health check.
+_PODMAN = ("--format=docker", "--pull=never", "--identity-label=false")
 
 
 @contextmanager
@@ -43,6 +45,16 @@ def _plan(engine: Engine, image: str, details: dict[str, Any], vllm_args: Sequen
         raise ToolError(
             f"{image} has no launcher that could use warm caches.",
             "Build it with this version of vllm-images.",
+            code="bad-option",
+        )
+    if not (
+        details.get("RepoTags") or details.get("RepoDigests")
+    ):  # Removing its pinned name would delete it.
+        raise ToolError(f"{image} has no name.", f"Give it one: docker tag {image} NAME", code="bad-option")
+    if details["Config"].get("OnBuild"):
+        raise ToolError(
+            f"{image} has ONBUILD instructions, which adding a layer would run.",
+            "Warm the image that it is built from, or one that is built from it.",
             code="bad-option",
         )
     serve_checks.labels_fit(image, labels, device)
@@ -100,27 +112,48 @@ def _serve_once(plan: Plan, layer: Path) -> None:
         engine.run("cp", f"{name}:{in_image.LAYER}", str(layer))
 
 
+@contextmanager
+def _pinned(engine: Engine, image: str, tag: str) -> Iterator[str]:
+    """A second name for the image, like `tag`: only the engine knows what is valid, and it should say so at once."""
+    engine.run("tag", "--", image, name := f"{tag}-{uuid.uuid4().hex[:6]}")
+    try:
+        yield name
+    finally:
+        engine.run("image", "rm", "--", name, check=False)
+
+
+def _add_layer(plan: Plan, base: str, arch: str, context: Path, tag: str, label: str) -> None:
+    """By a build that runs nothing. A commit would keep a container's settings, such as the client's proxy."""
+    lines = [f"FROM {base}", f"COPY layer/ {in_image.STORE}/"]
+    if plan.device == "cpu":
+        lines.append(f"ENV {fast_start.VARIABLE}=1")
+    (context / "Dockerfile").write_text("\n".join(lines))
+    options = [f"--platform=linux/{arch}", f"--label={LABEL}={label}", f"--tag={tag}"]
+    # Only the builder inside the engine sees its images. Any other would ask a registry for the base.
+    builder = plan.engine.run("context", "show", check=False).stdout.strip() or "default"
+    variables = {"BUILDX_BUILDER": builder, "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
+    if "Podman" in plan.engine.info:
+        options += _PODMAN
+    elif (
+        "Podman Engine" in plan.engine.run("version").stdout
+    ):  # Docker's client would pull a BuildKit for it.
+        variables = {"DOCKER_BUILDKIT": "0"}
+    replace(plan.engine, env=plan.engine.env | variables).run("build", *options, str(context))
+
+
 def warm(engine: Engine, image: str, tag: str, vllm_args: Sequence[str] = ()) -> None:
     started = time.monotonic()
     if not (details := engine.inspect_image(image)):
         raise ToolError(f"The engine has no image {image}.", "Build or pull it first.", code="bad-option")
     plan = _plan(engine, image, details, vllm_args)
-    # Only the engine knows what a valid name is, and it should say so before the long wait.
-    engine.run("tag", "--", image, probe := f"{tag}-{uuid.uuid4().hex[:6]}")
-    engine.run("image", "rm", "--", probe)
     size = image_size(engine, image)
-    with tempfile.TemporaryDirectory() as scratch:
+    with _pinned(engine, image, tag) as base, tempfile.TemporaryDirectory() as scratch:
         _serve_once(plan, layer := Path(scratch, "layer"))
         for path in (layer, *layer.rglob("*")):  # The copy has this user's umask, and any UID must read it.
             path.chmod(0o755 if path.is_dir() else 0o644)
-        run = json.loads(next(layer.glob(f"*/{in_image.RUNS}/*.json")).read_bytes())
+        run = json.loads(next(layer.rglob(f"{in_image.RUNS}/*.json")).read_bytes())
         earlier = labels_of(details).get(LABEL, "")
         hardware = "; ".join(dict.fromkeys(filter(None, [*earlier.split("; "), run["hardware"]])))
-        changes = [f"--change=LABEL {LABEL}={json.dumps(hardware)}"]
-        if plan.device == "cpu":
-            changes.append(f"--change=ENV {fast_start.VARIABLE}=1")
-        with _container(engine, "--pull=never", "--", image) as name:
-            engine.run("cp", f"{layer}/.", f"{name}:{in_image.STORE}")
-            engine.run("commit", *changes, "--message=vllm-images warm", name, tag)
+        _add_layer(plan, base, details["Architecture"], Path(scratch), tag, hardware)
     added = f", {((image_size(engine, tag) or 0) - size) / 1e6:.0f} MB more," if size else ""
     ui.say(f"Warmed {tag}{added} for {run['hardware']} in {time.monotonic() - started:.0f} s.")

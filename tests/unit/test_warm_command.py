@@ -17,14 +17,20 @@ from vllm_tools.warm import RUNS
 CPU = {"vllm-images.device": "cpu"}
 
 
-def engine_with(folder: Path, labels: dict[str, str] | None, variables: list[str]) -> Engine:
-    """Its `commit` fails unless the label names the earlier hardware and the new."""
-    answers = {
-        "image inspect": [{"Size": 1, "Config": {"Labels": labels, "Env": variables}}],
-        "info": {},
-        f'commit --change=LABEL {warm.LABEL}="old; new"': "",
+def engine_with(folder: Path, labels: dict[str, str] | None, variables: list[str], **more: object) -> Engine:
+    """Its `build` fails unless the label names the earlier hardware and the new."""
+    details = {
+        "Size": 1,
+        "Architecture": "arm64",
+        "RepoTags": ["image"],
+        "Config": {"Labels": labels, "Env": variables},
     }
-    return scripted_docker(folder, answers | dict.fromkeys(("run", "tag", "image rm", "create", "cp"), ""))
+    answers = {
+        "image inspect": [details | more],
+        "info": {},
+        f"build --platform=linux/arm64 --label={warm.LABEL}=old; new": "",
+    }
+    return scripted_docker(folder, answers | dict.fromkeys(("run", "tag", "image rm", "version"), ""))
 
 
 @pytest.mark.parametrize(
@@ -40,12 +46,26 @@ def test_an_unfit_image_is_refused(tmp_path: Path, labels: dict[str, str] | None
         warm.warm(engine_with(tmp_path, labels, []), "image", "warmed")
 
 
+@pytest.mark.parametrize(
+    ("more", "said"),
+    [
+        ({"RepoTags": []}, "has no name"),
+        ({"Config": {"Labels": CPU, "OnBuild": ["RUN make"]}}, "has ONBUILD"),
+    ],
+)
+def test_an_image_that_a_build_would_change_or_lose_is_refused(
+    tmp_path: Path, more: dict[str, object], said: str
+) -> None:
+    with pytest.raises(ToolError, match=said):
+        warm.warm(engine_with(tmp_path, CPU, [], **more), "image", "warmed")
+
+
 def test_the_images_model_is_served_and_its_earlier_hardware_stays(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
 ) -> None:
     def serve_once(plan: Plan, layer: Path) -> None:
         assert plan.held and plan.model == "acme/tiny"
-        (runs := layer / "cpu" / RUNS).mkdir(parents=True)
+        (runs := layer / "cpu/code" / RUNS).mkdir(parents=True)
         (runs / "run.json").write_text(json.dumps({"hardware": "new"}))
 
     monkeypatch.setattr(warm, "host_network", Network)
