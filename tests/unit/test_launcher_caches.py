@@ -54,6 +54,11 @@ def test_a_mounted_model_cache_is_used(tmp_path, home, uid, below):
     assert added["HF_HOME"] == f"{home}/.cache/huggingface"
 
 
+def test_a_model_cache_that_a_derived_image_holds_is_used(tmp_path):
+    system = machine(tmp_path, {"/root/.cache/huggingface/hub/version.txt": ""})
+    assert caches.variables({"HOME": "/root"}, 0, system)["HF_HOME"] == "/root/.cache/huggingface"
+
+
 def test_a_home_that_holds_files_stays(tmp_path):
     assert "HOME" not in caches.variables(HOME, 2000, machine(tmp_path, {"/home/vllm/.aws/config": ""}))
 

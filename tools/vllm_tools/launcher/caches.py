@@ -13,7 +13,7 @@ CACHE = "/cache"
 IMAGE_HOME = "/home/vllm"
 ROOT_HOME = "/root"
 
-# Each variable's folder under user-<uid>/<cpu key>.
+# Each variable's folder under user-<uid>/<cpu key>. code_caches.py adds the code's key before anything compiles.
 PRIVATE_FOLDERS = {
     "CUDA_CACHE_PATH": "cuda",
     "CUPY_CACHE_DIR": "cupy",
@@ -65,7 +65,9 @@ def variables(environ: Mapping[str, str], uid: int, system: System) -> dict[str,
     def supplied(name: str) -> str | None:
         """A cache in a home folder: mounted there, or copied there by a derived image."""
         for folder in homes:
-            if mounted_cache(folder, name, mounts) or os.path.isdir(f"{folder}/.cache/{name}/hub"):
+            if mounted_cache(folder, name, mounts) or os.path.isdir(
+                f"{system.root}{folder}/.cache/{name}/hub"
+            ):
                 return f"{folder}/.cache/{name}"
         return None
 
@@ -81,9 +83,11 @@ def variables(environ: Mapping[str, str], uid: int, system: System) -> dict[str,
     if not writable(environ.get("HF_HOME") or models):
         wanted["HF_MODULES_CACHE"] = f"{user}/huggingface-modules"
         wanted["HF_XET_CACHE"] = f"{user}/huggingface-xet"
-    if not environ.get("HF_HOME") and os.path.isfile(token := f"{home}/.cache/huggingface/token"):
+    if not environ.get("HF_HOME") and os.path.isfile(
+        system.root + (token := f"{home}/.cache/huggingface/token")
+    ):
         wanted["HF_TOKEN_PATH"] = token
-    if not os.path.exists(f"{home}/.config/vllm") and not environ.get("XDG_CONFIG_HOME"):
+    if not os.path.exists(f"{system.root}{home}/.config/vllm") and not environ.get("XDG_CONFIG_HOME"):
         wanted["VLLM_CONFIG_ROOT"] = f"{user}/config"
     # getpass.getuser(), which torch calls on import, raises for a UID with no passwd entry.
     if uid and not environ.get("LOGNAME"):
