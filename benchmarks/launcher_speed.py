@@ -19,6 +19,7 @@ commands = {
     "launcher": ["vllm-entrypoint", "a/model"],
     "launcher, by way of python -m": ["python", "-m", "vllm.entrypoints.openai.api_server", "--model=a/model"],
     "python, with the cache hook": ["python", "-c", ""],
+    "python, up to vLLM's import": ["python", "-c", "import vllm"],
     "python -S": ["python", "-S", "-c", ""],
 }
 for name, command in commands.items():
@@ -28,7 +29,8 @@ for name, command in commands.items():
         subprocess.run(command, stderr=subprocess.DEVNULL)
         times.append(1000 * (time.perf_counter() - began))
     cpu = 1000 * (sum(os.times()[2:4]) - sum(before[2:4])) / len(times)
-    print(f"{name}: median {statistics.median(times):.0f} ms, worst {max(times):.0f} ms, CPU time {cpu:.0f} ms")
+    wall = f"first {times[0]:.0f} ms, median {statistics.median(times):.0f} ms, worst {max(times):.0f} ms"
+    print(f"{name}: {wall}, CPU time {cpu:.0f} ms")
 """
 
 if __name__ == "__main__":

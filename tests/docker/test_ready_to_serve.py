@@ -1,25 +1,44 @@
 """An image with a model from a Hub on loopback, warmed, and served as a restricted pod with no network."""
 
 import io
+import json
 import os
 import random
 import shlex
 import subprocess
 import tarfile
+from contextlib import redirect_stderr
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from support import builds, manifests, manual, serving, tiny_model
 from support.command import command_line, fails, succeeds, vllm_images
 from support.containers import free_port
+from support.launcher import SITE
 from support.probed_server import Server
 from support.tiny_model import NAME
+from vllm_images.warm import LABEL
+from vllm_images.warm import warm as warm_image
 from vllm_tools.warm import STORE, requests
 
 pytestmark = pytest.mark.cpu
 slow = pytest.mark.slow
 
 TOKEN = "hf_AVerySecretToken"
+PROXY_PASSWORD = "AVerySecretPassword"
+# A plugin that replaces an op, which leaves every file that vLLM traced as it was.
+PLUGIN = {
+    "halved.py": """
+def register():
+    from vllm.model_executor.layers.activation import SiluAndMul
+
+    SiluAndMul.forward = lambda self, x: x[..., : x.shape[-1] // 2] * 50
+""",
+    "halved-1.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: halved\nVersion: 1.0\n",
+    "halved-1.0.dist-info/entry_points.txt": "[vllm.general_plugins]\nhalved = halved:register\n",
+}
 FIND_LIBRARIES = [
     "find",
     "/cache",
@@ -54,11 +73,21 @@ def with_model(hub, same_choices, module_containers):
 
 
 @pytest.fixture(scope="module")
-def warmed(with_model, module_containers):
-    tag = builds.new_tag(module_containers)
-    variables = {"HF_TOKEN": TOKEN, "VLLM_IMAGES_VOLUME": module_containers.volume()}
-    said = succeeds(vllm_images("warm", with_model, "--tag", tag, env=variables))
-    assert "greedy, sampled, seeded, log-probabilities, batched, structured, chat." in said
+def warmed(with_model, module_containers, engine, tmp_path_factory):
+    """By a Docker client that gives each of its containers a proxy with a password."""
+    tag, client = builds.new_tag(module_containers), tmp_path_factory.mktemp("client")
+    proxies = {"default": {"httpsProxy": f"http://me:{PROXY_PASSWORD}@127.0.0.1:9"}}
+    plugins = Path(engine.env.get("DOCKER_CONFIG") or Path.home() / ".docker", "cli-plugins")
+    (client / "config.json").write_text(
+        json.dumps({"proxies": proxies, "cliPluginsExtraDirs": [str(plugins)]})
+    )
+    proxied = replace(engine, env=engine.env | {"DOCKER_CONFIG": str(client)})
+    assert PROXY_PASSWORD in proxied.run("run", "--rm", "--network=none", with_model, "env").stdout
+    with pytest.MonkeyPatch.context() as patch, redirect_stderr(io.StringIO()) as said:
+        patch.setenv("HF_TOKEN", TOKEN)
+        patch.setenv("VLLM_IMAGES_VOLUME", module_containers.volume())
+        warm_image(proxied, with_model, tag)
+    assert "greedy, sampled, seeded, log-probabilities, batched, structured, chat." in said.getvalue()
     return tag
 
 
@@ -67,13 +96,13 @@ def start(containers, tmp_path):
     (tmp_path / "g++").write_text(NOTING_COMPILER)
     (tmp_path / "g++").chmod(0o755)
 
-    def started(image, *arguments, cache=None, volumes=(), **options):
+    def started(image, *arguments, cache=None, volumes=(), user=None, **options):
         options = manifests.restrictions("cpu", cache or containers.volume()) | options
         options["volumes"] |= {
             str(tmp_path / "g++"): {"bind": "/usr/local/bin/g++", "mode": "ro"},
             **dict(volumes),
         }
-        options["user"] = f"{random.randrange(20_000, 60_000)}:0"
+        options["user"] = user or f"{random.randrange(20_000, 60_000)}:0"
         return Server(containers.start(image, list(arguments), **options))
 
     return started
@@ -95,7 +124,7 @@ def test_only_the_files_that_vllm_loads_are_taken_and_each_shard_has_a_layer(
     listed = containers.run(
         with_model, ["sh", "-c", "cd /opt/model && sha256sum --quiet -c SHA256SUMS && ls"]
     )
-    assert sorted(listed.stdout.split()) == ["SHA256SUMS", *tiny_model.LOADED], listed.output
+    assert sorted(listed.stdout.split()) == sorted(["SHA256SUMS", *tiny_model.FROM_HUB]), listed.output
     assert not [path for path in hub.asked if "onnx" in path or "pytorch_model" in path]
     history = engine.run(
         "history", "--no-trunc", "--human=false", "--format={{.Size}} {{.CreatedBy}}", with_model
@@ -108,21 +137,26 @@ def test_only_the_files_that_vllm_loads_are_taken_and_each_shard_has_a_layer(
 def test_the_token_is_used_and_no_token_or_request_is_stored(hub, warmed, containers, engine):
     logins = {login for path, login in zip(hub.asked, hub.server.logins, strict=True) if NAME in path}
     assert logins == {f"Bearer {TOKEN}"}
-    assert TOKEN not in engine.run("history", "--no-trunc", warmed).stdout + str(engine.inspect_image(warmed))
+    recorded = engine.run("history", "--no-trunc", warmed).stdout + str(engine.inspect_image(warmed))
     files = stored(containers, warmed)
     assert any(name.endswith(".so") for name in files)
-    assert [
-        name for name, data in files.items() if TOKEN.encode() in data or requests.TEXT.encode() in data
-    ] == []
+    for text in (TOKEN, PROXY_PASSWORD, requests.TEXT):
+        assert text not in recorded
+        assert [name for name, data in files.items() if text.encode() in data] == []
     assert containers.run(warmed, ["grep", "-rl", TOKEN, "/opt/model", "/home", "/tmp"]).code == 1
 
 
 def test_warming_adds_one_layer_and_changes_only_fast_start(with_model, warmed, engine):
     before, after = map(engine.inspect_image, (with_model, warmed))
     assert after["RootFS"]["Layers"][:-1] == before["RootFS"]["Layers"]
-    assert set(after["Config"]["Env"]) ^ set(before["Config"]["Env"]) == {"FAST_START=1"}
-    for key in ("Entrypoint", "Cmd", "User", "WorkingDir", "Healthcheck", "ExposedPorts"):
-        assert after["Config"].get(key) == before["Config"].get(key)
+    assert after["Config"]["Env"].pop() == "FAST_START=1"
+    assert after["Config"]["Labels"].pop(LABEL)
+    assert after["Config"] == before["Config"]
+    old, new = (
+        engine.run("history", "--no-trunc", "--format={{.CreatedBy}}", each).stdout.splitlines()
+        for each in (with_model, warmed)
+    )
+    assert new == ["ENV FAST_START=1", f"COPY layer/ {STORE}/ # buildkit", *old]
 
 
 def test_it_serves_under_the_hub_name_and_compiles_nothing(warmed, start):
@@ -146,6 +180,24 @@ def test_it_answers_as_the_unwarmed_image_also_from_a_shared_cache(with_model, w
     for server in [start(warmed, cache=cache) for _ in range(2)]:
         assert server.wait_until_ready().answers() == expected
         assert compiled(server) == ""
+
+
+@slow
+@pytest.mark.parametrize("variables", [{}, {"VLLM_CACHE_ROOT": "/cache/mine"}], ids=["ours", "the user's"])
+def test_a_plugin_on_top_is_not_hidden_by_the_store_or_the_volume(warmed, start, containers, variables):
+    cache, changed = containers.volume(), containers.derive(warmed, f"COPY --chmod=755 . {SITE}/", PLUGIN)
+
+    def answer(image, *arguments):
+        server = start(
+            image, *arguments, cache=cache, user="2000:0", environment=variables
+        ).wait_until_ready()
+        request = {"prompt": "Once upon a time", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+        text = server.ask("/v1/completions", request)["choices"][0]["text"]
+        serving.stop(server.container)
+        assert server.log.count("the code has changed since this image was warmed") == (image == changed)
+        return text
+
+    assert answer(warmed) != answer(changed) == answer(changed, "--enforce-eager")
 
 
 @slow

@@ -88,8 +88,7 @@ def test_a_shadowed_protected_package(run):
         PYTHONPATH=/deps exec vllm serve "$@"
     """
     result = run(["sh", "-ec", script, "sh", *FITS], user="0")
-    assert received(result)
-    assert result.stderr.count("warning: Python will import") == 3
+    assert (result.code, result.stderr.count("error: Python will import")) == (REFUSED, 3)
     for found, own in [
         ("/deps/torch/__init__.py", "torch/__init__.py"),
         ("/early/torchvision/__init__.py", "torchvision/__init__.py"),
@@ -156,6 +155,18 @@ def test_kernels_built_for_another_cpu(run):
     )
     result = run(["sh", "-c", 'python -c "$0" && vllm serve "$@"', edit, *FITS], user="0")
     assert_refused(result, "the image has only another", "--cpu-isa all")
+
+
+def test_a_damaged_record_does_not_switch_the_checks_off(run):
+    result = run(["sh", "-c", "echo { > /opt/vllm-images/image.json && vllm serve a/model"], user="0")
+    assert_refused(result, "The start-up checks cannot run", "SKIP_STARTUP_CHECKS=1")
+
+
+def test_a_batch_does_not_run_without_its_hotfix(run):
+    hotfix = "/usr/local/lib/python3.12/dist-packages/vllm"
+    assert_refused(
+        run(["sh", "-c", f"mkdir -p {hotfix} && vllm run-batch"], user="0"), f"{hotfix} is not used"
+    )
 
 
 @pytest.mark.cuda

@@ -8,6 +8,8 @@ from support.launcher import machine
 from vllm_tools.errors import ToolError
 from vllm_tools.launcher import warm_caches
 from vllm_tools.launcher.caches import PRIVATE_FOLDERS
+from vllm_tools.launcher.commands import CODE_KEY
+from vllm_tools.spec.secrets import secret_values
 from vllm_tools.warm import CACHES, layer
 
 WORDS = ["/", "--max-model-len=64"]
@@ -15,6 +17,7 @@ FILES = {
     "vllm/graph/model": "compiled",
     "triton/KEY/__grp__kernel.json": json.dumps({"cubin": f"{CACHES}/triton/KEY/kernel.cubin"}),
     "vllm/servers.lock": "",
+    "vllm/graph/cache_key_factors.json": '{"VLLM_SETTING": "in clear"}',
     "xdg/download": "not compiled",
 }
 
@@ -35,19 +38,20 @@ def gpus(tmp_path, monkeypatch):
     return install
 
 
-def warm(folder, system, files=FILES, words=WORDS):
+def warm(folder, system, files=FILES, words=WORDS, code="first", private=()):
     for name, text in files.items():
         (path := folder / "caches" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     key, description = warm_caches.hardware(system)
-    target = folder / "store" / key
-    layer.gather(folder / "caches", target, target, ["hf_the_token", "key"])
+    target = folder / "store" / key / code
+    layer.gather(folder / "caches", target, target, private)
     layer.record(target, description, warm_caches.settings(words, {}))
 
 
 def start(folder, system, words=WORDS, **variables):
     """The notes, and the files that the server finds."""
-    environ = {variable: f"{folder}/own/{name}" for variable, name in PRIVATE_FOLDERS.items()} | variables
+    environ = {variable: f"{folder}/own/{name}" for variable, name in PRIVATE_FOLDERS.items()}
+    environ |= {CODE_KEY: "first"} | variables
     notes = list(warm_caches.use(words, environ, system, folder / "store"))
     found = (path for path in (folder / "own").rglob("*") if path.is_file())
     return " ".join(notes), {path.relative_to(folder / "own").as_posix(): path.read_text() for path in found}
@@ -78,6 +82,15 @@ def test_another_cpu_gets_nothing_until_it_has_been_warmed_too(tmp_path):
     assert (note, files["vllm/graph/model"]) == ("", "for CPU 2")
 
 
+def test_changed_code_gets_nothing_until_it_has_been_warmed_too(tmp_path):
+    warm(tmp_path, system := cpu(tmp_path, "1"))
+    note, files = start(tmp_path, system, **{CODE_KEY: "second"})
+    assert ("the code has changed" in note, "compiles anew" in note, files) == (True, True, {})
+    warm(tmp_path, system, {"vllm/graph/model": "patched"}, code="second")
+    note, files = start(tmp_path, system, **{CODE_KEY: "second"})
+    assert (note, files["vllm/graph/model"]) == ("", "patched")
+
+
 def test_another_gpu_gets_nothing_and_more_of_the_same_get_all(tmp_path, gpus):
     gpus("NVIDIA H100, 9.0")
     warm(tmp_path, system := cpu(tmp_path, "1"))
@@ -95,6 +108,7 @@ def test_another_gpu_gets_nothing_and_more_of_the_same_get_all(tmp_path, gpus):
         (["/usr", *WORDS[1:]], {}, "(the model)"),
         (WORDS, {"VLLM_USE_AOT_COMPILE": "0"}, "(VLLM_USE_AOT_COMPILE)"),
         ([*WORDS, "--port=1", "--api-key=a", "--disable-log-stats"], {"VLLM_SERVICE_HOST": "a"}, ""),
+        (WORDS, {"VLLM_STORE_PASSWORD": "weak"}, ""),
         (["/", "--enforce-eager"], {}, ""),
     ],
 )
@@ -109,6 +123,17 @@ def test_a_cache_that_cannot_be_written_is_reported(tmp_path):
     assert "could not be copied" in start(tmp_path, system, VLLM_CACHE_ROOT="/dev/null/vllm")[0]
 
 
-def test_a_file_with_a_secret_stops_the_warming(tmp_path):
-    with pytest.raises(ToolError, match="vllm/config holds a token"):
-        warm(tmp_path, cpu(tmp_path, "1"), {"vllm/config": "hf_token='hf_the_token'"})
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"HF_TOKEN": "open sesame"}, []),
+        ({"AWS_SECRET_ACCESS_KEY": "open sesame"}, []),
+        ({"https_proxy": "http://me:open%20sesame@proxy.invalid:3128"}, []),
+        ({}, ["--hf-tok=open sesame"]),
+    ],
+)
+def test_a_file_with_a_secret_stops_the_warming(tmp_path, variables, words):
+    private = secret_values(variables | {"TOKENIZERS_PARALLELISM": "compiled"}, words)
+    warm(tmp_path, system := cpu(tmp_path, "1"), private=private)
+    with pytest.raises(ToolError, match="vllm/config holds a secret"):
+        warm(tmp_path, system, {"vllm/config": "login='open sesame'"}, private=private)

@@ -5,6 +5,8 @@ import os
 TOOLS = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
 # The launcher sets this for the server that it starts. It holds what the health check needs, as JSON.
 LAUNCHED = "LAUNCHED_SERVER"
+# The key of the code, which the processes of one engine inherit from the first.
+CODE_KEY = "LAUNCHED_CODE_KEY"
 
 _GRPC_DEFAULTS = ["--grpc", "--port=50051"]
 

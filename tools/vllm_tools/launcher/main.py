@@ -15,8 +15,10 @@ from vllm_tools.launcher import (
     api_key,
     arguments,
     caches,
+    check_mounts,
     check_storage,
     checks,
+    code_caches,
     commands,
     crash,
     fast_start,
@@ -65,8 +67,11 @@ def vllm(words: list[str]) -> NoReturn:
     _prepare()
     if (served := commands.server_arguments(VLLM, words)) is not None:
         _serve([VLLM, *words], served)
-    if words[:1] in (["bench"], ["run-batch"]) and (start := _start(arguments.Options())):
-        _report([finding._replace(fatal=False) for finding in check_storage.model_cache(start)])
+    if words[:1] in (["bench"], ["run-batch"]):
+        path = _enter_caches([VLLM, *words])
+        if start := _start(arguments.Options()):
+            slower = [finding._replace(fatal=False) for finding in check_storage.model_cache(start)]
+            _report([*slower, *check_mounts.misplaced_modules(start._replace(import_path=tuple(path)))])
     _run([VLLM, *words])
 
 
@@ -84,11 +89,8 @@ def _serve(command: list[str], words: list[str]) -> NoReturn:
     if "help" in options or commands.only_renders(command):
         _run(command)
     grace = options.number("shutdown-timeout", 0) + _stop_seconds()
+    path = _enter_caches(command)
     if start := _start(options):
-        python = ["python", *command] if command[0] == VLLM else command
-        path = commands.import_path(
-            python, os.environ.get("PYTHONPATH", ""), bool(os.environ.get("PYTHONSAFEPATH"))
-        )
         start = start._replace(model=arguments.model(words, options), import_path=tuple(path))
         _report(checks.run(start))
     _ready_cache()
@@ -107,6 +109,16 @@ def _serve(command: list[str], words: list[str]) -> NoReturn:
     # The deadline kills only the API server, so it applies where the container's end takes the workers along.
     ends_container = 1 in (os.getpid(), os.getppid())
     sys.exit(init.supervise(command, grace if ends_container else None, crashed))
+
+
+def _enter_caches(command: list[str]) -> list[str]:
+    """Choose the compile caches for the code that `command` would run. Returns what it adds to the import path."""
+    python = ["python", *command] if command[0] == VLLM else command
+    path = commands.import_path(
+        python, os.environ.get("PYTHONPATH", ""), bool(os.environ.get("PYTHONSAFEPATH"))
+    )
+    code_caches.enter([*path, *sys.path])
+    return path
 
 
 def _stop_seconds() -> float:
@@ -137,7 +149,7 @@ def _start(options: arguments.Options) -> Start | None:
     try:
         image = facts.read_facts()
     except ToolError as error:
-        _say(f"warning: skipping the start-up checks: {error.cause}")
+        _report([Finding(f"The start-up checks cannot run: {error.cause}.", f"{error.fix}.", fatal=True)])
         return None
     return image and Start(image, options, os.environ, System(), os.getuid())
 

@@ -11,10 +11,12 @@ from pathlib import Path
 
 from vllm_tools.launcher import arguments
 from vllm_tools.launcher.caches import PRIVATE_FOLDERS, cpu_key
+from vllm_tools.launcher.commands import CODE_KEY
 from vllm_tools.launcher.system import System, switched_on
+from vllm_tools.spec import secrets
 from vllm_tools.warm import CACHES, RUNS, STORE
 
-# Settings that change no compiled code. Those that hold secrets are among them, so that no record depends on one.
+# Settings that change no compiled code.
 _HARMLESS = re.compile(
     r"--(host|port|uds|api-key|hf-token|served-model-name|config|model|seed|root-path|middleware|response-role"
     r"|kv-cache-memory-bytes|gpu-memory-utilization|shutdown-timeout|(no-)?enable-prefix-caching"
@@ -43,7 +45,12 @@ def settings(words: list[str], environ: Mapping[str, str]) -> dict[str, str]:
     found["the model"] = arguments.model(words, options)
     if not os.path.exists(found["the model"]):  # Offline, vLLM puts the model's path in its name's place.
         found["HF_HUB_OFFLINE"] = str(switched_on(environ.get("HF_HUB_OFFLINE", "")))
-    return {name: _digest(value) for name, value in found.items() if not _HARMLESS.fullmatch(name)}
+    # A weak password could be guessed from its digest.
+    return {
+        name: _digest(value)
+        for name, value in found.items()
+        if not (_HARMLESS.fullmatch(name) or secrets.is_secret(name, value))
+    }
 
 
 def _digest(text: str) -> str:
@@ -68,22 +75,29 @@ def use(
     words: list[str], environ: Mapping[str, str], system: System, store: Path = Path(STORE)
 ) -> Iterator[str]:
     """Fill the cache folders, and yield what the user should know about them."""
-    runs = {path: json.loads(path.read_bytes()) for path in sorted(store.glob(f"*/{RUNS}/*.json"))}
+    runs = {path: json.loads(path.read_bytes()) for path in sorted(store.glob(f"*/*/{RUNS}/*.json"))}
     if not runs:
         return
     key, description = hardware(system)
-    if not (fitting := [run["settings"] for path, run in runs.items() if path.parents[1].name == key]):
+    if not any(path.parents[2].name == key for path in runs):
         others = "; ".join(
-            sorted({f"{run['hardware']} ({path.parents[1].name})" for path, run in runs.items()})
+            sorted({f"{run['hardware']} ({path.parents[2].name})" for path, run in runs.items()})
         )
         yield (
             f"this image was warmed on {others}, and this machine is {description} ({key}), so vLLM compiles as "
             "usual. Run `vllm-images warm` on such a machine to add its caches."
         )
         return
+    folder = store / key / environ[CODE_KEY]
+    if not (fitting := [run["settings"] for path, run in runs.items() if path.parents[1] == folder]):
+        yield (
+            "the code has changed since this image was warmed (a package, a file, a mount or PYTHONPATH), so vLLM "
+            "compiles anew. Run `vllm-images warm` on an image that has the change."
+        )
+        return
     try:
         for variable, name in PRIVATE_FOLDERS.items():
-            _copy_missing(store / key / name, environ[variable])
+            _copy_missing(folder / name, environ[variable])
     except OSError as error:
         yield f"the image's compile caches could not be copied, so vLLM compiles as usual: {error}."
         return

@@ -1,10 +1,10 @@
 """The part of `vllm-images warm` that runs in the image, and the places that it shares with the launcher."""
 
 PROGRAM = "/opt/vllm-images/vllm_tools/warm/__main__.py"
-# One folder for each kind of hardware, with a subfolder for each cache, and a record of each warm run in RUNS.
+# HARDWARE/CODE_KEY has a subfolder for each cache, and a record of each warm run in RUNS.
 STORE = "/opt/vllm-images/warm"
 RUNS = "runs"
-FORMAT = 1
+FORMAT = 2
 # Where the caches lie while an image is warmed. Some of their text files name it.
 CACHES = "/tmp/vllm-images-warm"
 # What is to be added to STORE.

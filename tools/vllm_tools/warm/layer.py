@@ -6,19 +6,23 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from urllib.parse import unquote
 
 from vllm_tools.errors import ToolError
 from vllm_tools.warm import FORMAT, RUNS
 
-# Locks and unfinished files; downloads; FlashInfer's, which ninja would build again in another folder.
-_LEFT_OUT = re.compile(r".*(\.lock|\.tmp|/locks/.*)|(xdg|triton-home|flashinfer|torch-extensions)/.*")
-# A shorter value would be found in any compiled file.
-_SHORTEST_SECRET = 8
+_LEFT_OUT = re.compile(
+    r".*(\.lock|\.tmp|/locks/.*)"
+    r"|.*/cache_key_factors\.json"  # It lists the VLLM_* variables for people to read, and vLLM never opens it.
+    r"|(xdg|triton-home)/.*"  # Downloads.
+    r"|(flashinfer|torch-extensions)/.*"  # ninja would build these again in another folder.
+)
 
 
 def gather(caches: Path, stored: Path, layer: Path, private: Iterable[str]) -> None:
     """Copy what the image does not have yet. No file may hold one of the `private` texts."""
-    forbidden = [os.fsencode(text) for text in private if len(text) >= _SHORTEST_SECRET]
+    # A client decodes the password in a proxy's URL.
+    forbidden = {os.fsencode(form) for text in private for form in (text, unquote(text))}
     for path in caches.rglob("*"):
         name = path.relative_to(caches).as_posix()
         if path.is_symlink() or not path.is_file() or _LEFT_OUT.fullmatch(name):
@@ -26,7 +30,7 @@ def gather(caches: Path, stored: Path, layer: Path, private: Iterable[str]) -> N
         content = path.read_bytes()
         if any(text in content for text in forbidden):
             raise ToolError(
-                f"the cache file {name} holds a token, a key or the text of a request",
+                f"the cache file {name} holds a secret or the text of a request",
                 "give a token as HF_TOKEN, not as an argument, and switch off any cache of requests",
             )
         if not ((stored / name).is_file() and (stored / name).read_bytes() == content):

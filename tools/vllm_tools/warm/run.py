@@ -9,9 +9,10 @@ import time
 from pathlib import Path
 
 from vllm_tools.errors import ToolError
-from vllm_tools.launcher import arguments, health, image_model, warm_caches
+from vllm_tools.launcher import arguments, code_key, health, image_model, warm_caches
 from vllm_tools.launcher.caches import PRIVATE_FOLDERS
 from vllm_tools.launcher.system import System
+from vllm_tools.spec.secrets import secret_values
 from vllm_tools.warm import CACHES, LAYER, STORE, layer, requests
 
 _SOCKET = "/tmp/vllm-images-warm.sock"
@@ -19,9 +20,8 @@ _SOCKET = "/tmp/vllm-images-warm.sock"
 
 def main(words: list[str]) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    options = arguments.parse(words)
-    private = [options.get(name, "") for name in ("api-key", "hf-token")]
-    private += [os.environ.get(name, "") for name in ("HF_TOKEN", "VLLM_API_KEY")]
+    private = secret_values(os.environ, words)
+    code = code_key.compute(sys.path, System())
     key = secrets.token_hex()
     os.environ.update({variable: f"{CACHES}/{name}" for variable, name in PRIVATE_FOLDERS.items()})
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
@@ -43,5 +43,6 @@ def main(words: list[str]) -> None:
     print(f"vllm-images: warmed with these requests: {', '.join(answered)}.")
     served = image_model.apply(["serve", *words], words, os.environ)[1]
     folder, hardware = warm_caches.hardware(System())
-    layer.gather(Path(CACHES), Path(STORE, folder), Path(LAYER, folder), [*private, key, requests.TEXT])
-    layer.record(Path(LAYER, folder), hardware, warm_caches.settings(served, os.environ))
+    added = Path(LAYER, folder, code)
+    layer.gather(Path(CACHES), Path(STORE, folder, code), added, [*private, key, requests.TEXT])
+    layer.record(added, hardware, warm_caches.settings(served, os.environ))
