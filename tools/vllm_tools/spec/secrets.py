@@ -171,11 +171,10 @@ def is_secret_file(path: Path) -> bool:
     """Whether a file that is not code is named for a secret, as hf_token.txt is, or holds one."""
     if path.suffix not in ("", ".env", ".json", ".key", ".pem", ".txt") or not path.is_file():
         return False
-    if _by_name(path.stem, "text"):
+    if path.suffix == ".env" or _by_name(path.stem, "text"):
         return True
     with path.open(errors="replace") as file:
-        start = file.read(16384)
-    return is_secret("", start) if path.suffix == ".env" else bool(_SHAPE.search(start))
+        return bool(_SHAPE.search(file.read(16384)))
 
 
 def refusal(what: str, fix: str) -> ToolError:
