@@ -46,6 +46,7 @@ class Team:
         if keys:
             write_image_file(self.folder, **{"release": RELEASE, "device": "cuda"} | keys)
         lock_file(self.file, only, upgrade, upgrade_all)
+        check.check(self.file, only)
 
     @property
     def file(self):
@@ -208,8 +209,19 @@ def test_a_second_device_is_kept_up_to_date_too(team):
     with pytest.raises(ToolError, match="out of date"):
         check.check(team.file, None)
     team.lock()
-    check.check(team.file, None)
     assert "vision" in team.versions("additions", "cpu-pypi")
+
+
+def test_a_constraints_file_limits_a_version_and_adds_nothing(team):
+    make_wheel(team.index, "pixels", "2")
+    team.folder.mkdir()
+    (team.folder / "requirements.txt").write_text("-c limits.txt\nvision")
+    (team.folder / "limits.txt").write_text("pixels<2\nplots<9")
+    team.lock(requirements=["requirements.txt"])
+    assert team.versions("additions") == {"pixels": "1", "vision": "1"}
+    (team.folder / "limits.txt").write_text("pixels>=2")
+    with pytest.raises(ToolError, match="`requirements` changed"):
+        check.check(team.file, None)
 
 
 def edit(name, pattern, new=""):
@@ -343,7 +355,6 @@ def test_two_branches_of_a_lock_are_joined(team, tmp_path, resolution):
         check.check(team.file, None)
     make_wheel(team.index, "pixels", "3")
     team.lock()
-    check.check(team.file, None)
     assert team.versions("additions") == {"pixels": "2", "plots": "2"}
 
 
