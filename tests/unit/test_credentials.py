@@ -120,6 +120,11 @@ def test_a_label_with_a_secret_is_refused(label):
     assert hidden(said)
 
 
+def test_a_caches_key_is_not_printed():
+    said = printed("--sources=upstream", "--cache-to", "type=s3,secret_access_key=Zq1Xv2,bucket=a")
+    assert "--cache-to=type=s3,secret_access_key=***,bucket=a" in said
+
+
 def test_a_junit_file_holds_no_secret_of_the_commands_arguments_or_environment(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["vllm-images", "test", "--", "--api-key", "Zq1madeup"])
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "Xv2madeup")

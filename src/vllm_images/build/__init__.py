@@ -23,6 +23,7 @@ from vllm_images.network import host_network
 from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import WHEEL_TARGET, device_named
 from vllm_tools.spec.platform import MACHINES
+from vllm_tools.spec.secrets import hide_settings
 
 
 def _refresh_stamp(renew: bool, save: bool = True) -> dict[str, str]:
@@ -167,7 +168,10 @@ def print_commands(request: Request) -> None:
     if request.model and not request.model.folder:
         ui.say(f"First set ${buildx.TOKEN_VARIABLE} to your Hub token, or to nothing for a public model.")
     for target in request.targets:
-        print(shlex.join(["docker", *buildx.arguments(recipe, target, buildx.Builder())]))
+        words = buildx.arguments(recipe, target, buildx.Builder())
+        # A cache's settings may hold a key. A secret in any other word has been refused.
+        shown = (hide_settings(word) if word.startswith("--cache-") else word for word in words)
+        print(shlex.join(["docker", *shown]))
 
 
 def build_if_missing(request: Request, engine: Engine) -> str:

@@ -19,6 +19,7 @@ from vllm_tools.add import pylock
 from vllm_tools.errors import ToolError
 from vllm_tools.spec.files import MAX_BYTES, refuse_conflict
 from vllm_tools.spec.requirements import MAX_DEPTH, MAX_LINES, too_much
+from vllm_tools.spec.secrets import hide
 
 HASH = re.compile(r"--hash[=\s]+(\w+:\w+)")
 STDIN = Path("-")
@@ -156,7 +157,7 @@ def _as_tool_errors() -> Iterator[None]:
         yield
     except strip_pins.Refusal as refusal:
         cause, _, fix = str(refusal).partition("\nFix: ")
-        raise ToolError(strip_pins.CREDENTIALS.sub(r"\1****@", cause), fix) from None
+        raise ToolError(hide(cause), fix) from None
     except RecursionError:
         raise ToolError("a requirement's marker is nested too deeply", "simplify it") from None
 

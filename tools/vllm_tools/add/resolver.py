@@ -15,6 +15,7 @@ from vllm_tools.add.request import HASH, Request, stdin_for
 from vllm_tools.errors import ToolError
 from vllm_tools.facts import IMAGE_JSON, normalise
 from vllm_tools.spec.extras import ignored_ranges
+from vllm_tools.spec.secrets import hide
 
 _NAMED = re.compile(r"(?P<name>[\w.-]+)(?:\[(?P<extras>[^]]*)\])?(?:==(?P<version>\S+)| @ .+)")
 
@@ -135,7 +136,7 @@ def explanation(result: subprocess.CompletedProcess[str]) -> str:
     """uv's message, as lines to put under our own."""
     lines = [line for line in result.stderr.splitlines() if line.strip() and not line.startswith("warning:")]
     text = "\n".join(f"  {line.removeprefix('error: ')}" for line in lines)
-    return strip_pins.CREDENTIALS.sub(r"\1****@", text)
+    return hide(text)
 
 
 def _parse(text: str) -> Resolution:
