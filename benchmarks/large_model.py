@@ -6,6 +6,7 @@ The engine must be on this machine, with room for the model twice, or three time
 """
 
 import argparse
+import json
 import mmap
 import os
 import re
@@ -25,11 +26,13 @@ WATCHED = {"vllm-images": b"vllm_images.cli", "the model's step": b"/step/get-mo
 
 
 def generate(folder: Path, size: int) -> None:
-    (folder / "config.json").write_text("{}")
+    for name in ("config.json", "tokenizer.json"):
+        (folder / name).write_text("{}")
+    header = json.dumps({"weight": {"data_offsets": [0, size // SHARDS]}}).encode()
     for number in range(1, SHARDS + 1):
         with open(folder / f"model-{number:05}-of-{SHARDS:05}.safetensors", "wb") as file:
-            file.write(os.urandom(1 << 20))
-            file.truncate(size // SHARDS)
+            file.write(len(header).to_bytes(8, "little") + header + os.urandom(1 << 20))
+            file.truncate(8 + len(header) + size // SHARDS)
 
 
 def mapped(path: Path) -> mmap.mmap:

@@ -12,9 +12,9 @@ import pytest
 from support.guarded import GuardedRoot, make_wheels, pip_wheel
 from support.index import serve_index
 from support.wheels import make_wheel
-from vllm_tools.facts import read_lock
 from vllm_tools.gate import files
 from vllm_tools.gate.environment import Environment
+from vllm_tools.spec.requirements import read_image_lock
 
 WITHOUT_TRITON = {
     "vllm==1.0+cpu": ["torch==2.0+cpu", "numpy<3", "xgrammar", 'leaf; extra == "audio"'],
@@ -135,7 +135,7 @@ def pylock(wheels, index, **versions):
 
 
 def test_pip_is_installed_intact_with_a_receipt(image):
-    (pin,) = read_lock(image.lock)
+    (pin,) = read_image_lock(image.lock)
     assert (pin.name, pin.version, len(pin.hashes)) == ("pip", image.versions()["pip"], 1)
     assert files.check_files(Environment([image.site], image.tools / "image.json", image.lock)).status == "ok"
     assert not list(image.site.glob("pip-*/direct_url.json"))

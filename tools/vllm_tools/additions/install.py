@@ -10,10 +10,9 @@ from vllm_tools.build import LOCK_DIR, STEP, network, read_slice
 from vllm_tools.build.index import sha256
 from vllm_tools.build.install import precompiled, uv_install, write_lock
 from vllm_tools.changes import FROM_IMAGE_FILE, Change, write_changes
-from vllm_tools.facts import read_pins
 from vllm_tools.gate.dependencies import unmet
 from vllm_tools.gate.environment import Environment
-from vllm_tools.spec.requirements import Pin
+from vllm_tools.spec.requirements import Pin, read_receipts
 
 FOLDERS = (Path("/wheels"), Path("/built"), STEP / "wheels")
 
@@ -31,8 +30,8 @@ def _install(wheels: list[Path]) -> None:
     for receipt in LOCK_DIR.glob(
         "*.txt"
     ):  # pip and the test requirements come earlier, and may have been replaced.
-        if names.intersection(pin.name for pin in read_pins(receipt)):
-            write_lock(receipt.stem, [pin.line() for pin in read_pins(receipt) if pin.name not in names])
+        if names.intersection(pin.name for pin in read_receipts(receipt)):
+            write_lock(receipt.stem, [pin.line() for pin in read_receipts(receipt) if pin.name not in names])
     write_lock(Path(FROM_IMAGE_FILE).stem, sorted(pin.line() for pin in pins))
 
 

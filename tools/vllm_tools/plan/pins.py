@@ -1,10 +1,10 @@
 """Reads a release's record, release.json."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from vllm_tools.errors import ToolError
+from vllm_tools.spec.files import parse_json, read_bytes, refuse_conflict
 
 LOCK_FORMAT = 1
 _KEYS = {
@@ -24,8 +24,10 @@ def read_release(locks: Path, release: str) -> dict[str, Any]:
             f"choose one of those, or run: vllm-images lock {release}",
             code="no-lock",
         )
+    content = read_bytes(path, "bad-lock")
+    refuse_conflict(content.decode(errors="replace"), path, "bad-lock", "run `vllm-images lock` again")
     try:
-        data: dict[str, Any] = json.loads(path.read_bytes())
+        data: dict[str, Any] = parse_json(content)
         if data["format"] > LOCK_FORMAT:
             cause = f"the lock of {release} has format {data['format']}, which is too new"
             raise ToolError(cause, "update vllm-images", code="lock-too-new")
