@@ -1,13 +1,15 @@
 """`--gpu` from the command to the plan, and the flag that gives a container its GPUs."""
 
 import json
+import re
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from support.command import fails, succeeds, vllm_images
-from vllm_images import build, gpus
+from vllm_images import build, gpus, paths
 from vllm_images.build.recipe import make_recipe
 from vllm_images.build.request import Request
 from vllm_images.build.summary import limits
@@ -16,6 +18,7 @@ from vllm_images.network import Network
 from vllm_tools.errors import ToolError
 from vllm_tools.plan.expected import expected_contents
 from vllm_tools.plan.gpus import flashinfer_targets
+from vllm_tools.spec.devices import RELEASE
 
 CDI = "--device=nvidia.com/gpu=all"
 DISCOVERED = {"DiscoveredDevices": [{"Source": "cdi", "ID": "nvidia.com/gpu=all"}]}
@@ -119,3 +122,13 @@ def test_the_flag_that_passes_the_gpus(tmp_path, monkeypatch, info, hook, spec, 
     if hook:
         program(tmp_path, "nvidia-container-runtime-hook")
     assert gpus.offered_flag(SimpleNamespace(info=info)) == expected
+
+
+def test_a_stored_lock_with_a_faulty_cublas_opens_and_the_summary_names_it(tmp_path, monkeypatch):
+    assert "cuBLAS" not in " ".join(limits(recipe()))
+    runtime = (
+        shutil.copytree(paths.CONTEXT / "requirements" / RELEASE, tmp_path / RELEASE) / "cuda/runtime.txt"
+    )
+    runtime.write_text(re.sub(r"nvidia-cublas==\S+", "nvidia-cublas==13.1.1.3", runtime.read_text()))
+    monkeypatch.setenv("VLLM_IMAGES_LOCKS", str(tmp_path))
+    assert "Faulty: cuBLAS 13.1.1.3" in " ".join(limits(recipe()))

@@ -16,7 +16,9 @@ from vllm_tools.plan.gpus import flashinfer_targets, has_prebuilt_modules
 from vllm_tools.spec import extras
 from vllm_tools.spec.devices import WHEEL_TARGET
 from vllm_tools.spec.gpus import CUDA, DRIVER_BRANCHES, GPUS, Target, dotted, driver_for
+from vllm_tools.spec.libraries import faulty_range
 from vllm_tools.spec.platform import PYTHON_VERSION
+from vllm_tools.spec.requirements import read_lock
 
 SITE_PACKAGES = f"{VENV}/lib/python{PYTHON_VERSION}/site-packages"
 
@@ -108,6 +110,13 @@ def limits(recipe: Recipe) -> list[str]:
         found.append("oneDNN is Debian's, older than the one that vLLM pins. --onednn DIR compiles another.")
     if choices.device == "cuda" and _images(recipe) and not has_prebuilt_modules(choices):
         found.append(_flashinfer(choices))
+    cublas = choices.wheelhouse.get("nvidia-cublas")
+    cublas = cublas or read_lock(choices.lock_folder / "runtime.txt", choices.arch).get("nvidia-cublas")
+    if choices.device == "cuda" and cublas and faulty_range(cublas.version):
+        found.append(
+            f"Faulty: cuBLAS {cublas.version} can give wrong results on Blackwell GPUs. "
+            "Run `vllm-images lock` again for the release or the image file, and rebuild."
+        )
     if choices.vllm_origin == "wheelhouse" and (recipe.request.patches or recipe.request.source):
         found.append("The kernels are those of your vLLM wheel. No change to C++ is compiled.")
     if lacking := recipe.debian_left_out:
