@@ -282,6 +282,8 @@ def identify(requirement: str, editable: bool, where: str) -> tuple[str | None, 
     except InvalidRequirement as error:
         reason = str(error).splitlines()[0]  # the other lines repeat the input
         raise Refusal(f"{where}: not a requirement: {reason}", "correct it or comment it out.") from None
+    except RecursionError:
+        raise Refusal(f"{where}: its marker is nested too deeply", "simplify it.") from None
     local = any("+" in clause.version and clause.operator != "!=" for clause in parsed.specifier)
     return canonicalize_name(parsed.name), local, f"{parsed.name}{parsed.specifier}"
 

@@ -13,6 +13,7 @@ from vllm_tools.build.index import sha256
 from vllm_tools.errors import ToolError
 from vllm_tools.model.lock import read_lock
 from vllm_tools.spec.debian import wanted_packages
+from vllm_tools.spec.files import parse_json, read_bytes
 
 if TYPE_CHECKING:
     from vllm_images.build.request import Request
@@ -37,7 +38,7 @@ class Folder:
     def read_manifest(self) -> dict[str, Any] | None:
         """None if it is missing or damaged."""
         try:
-            manifest: dict[str, Any] = json.loads((self.path / MANIFEST).read_bytes())
+            manifest: dict[str, Any] = parse_json(read_bytes(self.path / MANIFEST, "bad-offline-folder"))
             version = manifest["format"]
         except (OSError, ValueError, LookupError, TypeError):
             return None

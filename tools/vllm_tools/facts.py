@@ -1,4 +1,4 @@
-"""What an image records about itself: image.json and the effective lock.
+"""What an image records about itself: image.json, and where its lock is.
 
 The launcher imports this on every start, so it stays clear of `packaging` and `dataclasses`.
 """
@@ -38,18 +38,6 @@ class Facts(NamedTuple):
         return cls(device, "", "", "", [], False, False, "", "", [], [], left_out)
 
 
-class Pin(NamedTuple):
-    """Kept for other programs: spec.requirements.Pin, with `sha256:` in front of each hash."""
-
-    name: str
-    version: str
-    hashes: tuple[str, ...] = ()
-    file: str = ""
-
-    def line(self) -> str:
-        return " ".join([f"{self.name}=={self.version}", *(f"--hash={digest}" for digest in self.hashes)])
-
-
 def normalise(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
@@ -83,17 +71,3 @@ def read_facts(path: Path = IMAGE_JSON) -> Facts | None:
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"it has no {error} entry" if isinstance(error, KeyError) else error
         raise ToolError(f"cannot read {path}: {cause}", "rebuild the image") from error
-
-
-def read_pins(path: Path) -> list[Pin]:
-    from vllm_tools.spec.requirements import read_receipts
-
-    return [
-        Pin(pin.name, pin.version, tuple(f"sha256:{digest}" for digest in pin.hashes), pin.file)
-        for pin in read_receipts(path)
-    ]
-
-
-def read_lock(folder: Path = LOCK_FOLDER) -> list[Pin]:
-    """Every pin of every install step. Empty in an image that this project did not build."""
-    return [pin for path in sorted(folder.glob("*.txt")) for pin in read_pins(path)]

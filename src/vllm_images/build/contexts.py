@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from vllm_images import paths
 from vllm_images.image_file.files import say_left_out
+from vllm_tools.spec.files import read_bytes
 from vllm_tools.spec.requirements import Pin
 from vllm_tools.wheel import tree
 from vllm_tools.wheel.checkout import CHOSEN, Checkout
@@ -52,7 +53,10 @@ def _copy_of(folder: Path, kind: str, members: Mapping[str, Path | bytes]) -> Pa
 
 def patches(files: list[Path]) -> Path:
     """A context is a folder, and its patches apply in order of name."""
-    contents = {f"{number:03}-{path.name}": path.read_bytes() for number, path in enumerate(files, 1)}
+    contents = {
+        f"{number:03}-{path.name}": read_bytes(path, "bad-option", 2**27)
+        for number, path in enumerate(files, 1)
+    }
     folder = paths.state_dir() / "patches" / hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
     for name, content in contents.items():
         _put(folder / name, content)

@@ -19,10 +19,11 @@ from vllm_images.network import Network
 from vllm_tools.build.index import file_name, sha256
 from vllm_tools.errors import ToolError
 from vllm_tools.plan.additions import Local
+from vllm_tools.spec.files import read_bytes
 from vllm_tools.wheel.checkout import Checkout
 from vllm_tools.wheel.tree import listed
 
-_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?(?:-----END CERTIFICATE-----|\Z)", re.DOTALL)
 _LEFTOVERS = (".git", ".venv", ".tox", ".*_cache", "__pycache__", "*.egg-info", "vllm-image.*")
 
 
@@ -86,7 +87,7 @@ def certificates(file: ImageFile) -> dict[str, bytes]:
     for path in file.files("certificates"):
         blocks = [
             b"\n".join(map(bytes.strip, block.splitlines())) + b"\n"
-            for block in _CERTIFICATE.findall(path.read_bytes())
+            for block in _CERTIFICATE.findall(read_bytes(path, "bad-image-file"))
         ]
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=b"".join(blocks).decode())

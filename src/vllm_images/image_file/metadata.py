@@ -2,7 +2,6 @@
 
 import io
 import tarfile
-import tomllib
 import zipfile
 from email.parser import BytesHeaderParser
 from pathlib import Path, PurePosixPath
@@ -15,6 +14,7 @@ from vllm_images.network import Network, explain
 from vllm_tools.build.index import hashed_links
 from vllm_tools.errors import ToolError
 from vllm_tools.plan.wheelhouse import usable_files
+from vllm_tools.spec.files import parse_toml
 
 _DEFAULT_BUILD_TOOLS = ["setuptools>=40.8.0"]
 
@@ -92,7 +92,7 @@ def _pyproject(source: Path) -> bytes:
 
 def build_requirements(source: Path) -> list[str]:
     try:
-        project = tomllib.loads(_pyproject(source).decode("utf-8-sig"))
+        project = parse_toml(_pyproject(source).decode("utf-8-sig"))
     except ValueError as error:
         raise ToolError(f"{source.name} has a broken pyproject.toml: {error}.", "Correct the file.") from None
     return list(project.get("build-system", {}).get("requires", _DEFAULT_BUILD_TOOLS))

@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm_tools.errors import ToolError
 from vllm_tools.model.wanted import Wanted
+from vllm_tools.spec.files import parse_json, read_bytes
 
 NAME = "vllm-image-model.json"
 FORMAT = 1
@@ -34,7 +35,7 @@ def read_lock(folder: Path) -> ModelLock | None:
     if not (path := folder / NAME).exists():
         return None
     try:
-        fields = json.loads(path.read_bytes())
+        fields = parse_json(read_bytes(path, "bad-lock"))
         if (version := fields.pop("format")) > FORMAT:
             raise ToolError(
                 f"{path} has format {version}, which is too new", "update vllm-images", code="lock-too-new"
