@@ -1,7 +1,7 @@
 # Prefill in one container and decode in another, on the CPU, at 127.0.0.1:8000. The KV cache travels by NIXL.
 #   vllm-images build --extra nixl
 #   docker compose -f deploy/compose.disaggregated.yaml up --wait
-# Variables: MODEL, PORT, IMAGE, HF_TOKEN, and THREADS for each of the two servers.
+# Variables: MODEL, PORT, IMAGE, HF_TOKEN, VLLM_API_KEY, and THREADS for each of the two servers.
 name: vllm-disaggregated
 
 x-server: &server
@@ -36,14 +36,25 @@ services:
   # vLLM's example proxy sends each request to prefill, and then to decode with the place of its cache.
   proxy:
     image: ${IMAGE:-vllm-openai:cpu}
+    working_dir: /vllm-workspace/examples/disaggregated/disaggregated_serving
+    # The example adds the key to every request and checks none itself, so it gets the servers' middleware.
     entrypoint:
       - python
-      - /vllm-workspace/examples/disaggregated/disaggregated_serving/disagg_proxy_multiturn.py
+      - -c
+      - |
+        import os, uvicorn, _vllm_images_key, disagg_proxy_multiturn as proxy
+        if "VLLM_API_KEY" in os.environ:
+            os.environ["OPENAI_API_KEY"] = os.environ["VLLM_API_KEY"]
+            proxy.app.add_middleware(_vllm_images_key.RequireKey)
+        proxy.global_args = proxy.parse_args()
+        uvicorn.run(proxy.app, host="0.0.0.0", port=8000)
     command:
       - --prefiller-host=prefill
       - --prefiller-port=8000
       - --decoder-host=decode
       - --decoder-port=8000
+    environment:
+      VLLM_API_KEY:
     depends_on:
       prefill: {condition: service_healthy}
       decode: {condition: service_healthy}

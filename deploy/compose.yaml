@@ -1,5 +1,5 @@
 # vLLM on the CPU, at 127.0.0.1:8000.   docker compose -f deploy/compose.yaml up --wait
-# Variables: MODEL, PORT, IMAGE, HF_TOKEN.
+# Variables: MODEL, PORT, IMAGE, HF_TOKEN, VLLM_API_KEY. Set the key before you publish the port on another address.
 name: vllm
 
 services:
@@ -17,6 +17,7 @@ services:
       - 127.0.0.1:${PORT:-8000}:8000
     environment:
       HF_TOKEN:
+      VLLM_API_KEY:
     volumes:
       - cache:/cache
     tmpfs:

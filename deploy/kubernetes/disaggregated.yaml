@@ -1,5 +1,23 @@
 # Prefill on one NVIDIA GPU and decode on another, behind the Service vllm-disaggregated. The KV cache travels by NIXL.
 # Build the image with `--extra nixl`. The two servers have the settings of gpu.yaml, which explains them.
+# NIXL's ports have no authentication and are not fixed, so only the two servers reach any port but the API's.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: vllm-kv-transfer
+spec:
+  podSelector:
+    matchExpressions:
+      - {key: app.kubernetes.io/name, operator: In, values: [vllm-prefill, vllm-decode]}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - port: 8000
+    - from:
+        - podSelector:
+            matchExpressions:
+              - {key: app.kubernetes.io/name, operator: In, values: [vllm-prefill, vllm-decode]}
+---
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -68,6 +86,9 @@ spec:
             - name: VLLM_NIXL_SIDE_CHANNEL_HOST
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            - name: VLLM_API_KEY
+              valueFrom:
+                secretKeyRef: {name: vllm-api-key, key: key}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: vllm-token, key: token, optional: true}
@@ -189,6 +210,9 @@ spec:
             - name: VLLM_NIXL_SIDE_CHANNEL_HOST
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            - name: VLLM_API_KEY
+              valueFrom:
+                secretKeyRef: {name: vllm-api-key, key: key}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: vllm-token, key: token, optional: true}
@@ -281,15 +305,27 @@ spec:
       containers:
         - name: proxy
           image: registry.example.com/vllm-openai:cuda-nixl
+          workingDir: /vllm-workspace/examples/disaggregated/disaggregated_serving
+          # The example adds the key to every request and checks none itself, so it gets the servers' middleware.
           command:
             - python
-            - /vllm-workspace/examples/disaggregated/disaggregated_serving/disagg_proxy_multiturn.py
+            - -c
+            - |
+              import os, uvicorn, _vllm_images_key, disagg_proxy_multiturn as proxy
+              if "VLLM_API_KEY" in os.environ:
+                  os.environ["OPENAI_API_KEY"] = os.environ["VLLM_API_KEY"]
+                  proxy.app.add_middleware(_vllm_images_key.RequireKey)
+              proxy.global_args = proxy.parse_args()
+              uvicorn.run(proxy.app, host="0.0.0.0", port=8000)
           args:
             - --prefiller-host=vllm-prefill
             - --prefiller-port=8000
             - --decoder-host=vllm-decode
             - --decoder-port=8000
           env:
+            - name: VLLM_API_KEY
+              valueFrom:
+                secretKeyRef: {name: vllm-api-key, key: key}
             # The image asks for every GPU of the node, and the proxy needs none.
             - name: NVIDIA_VISIBLE_DEVICES
               value: void

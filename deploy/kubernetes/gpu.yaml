@@ -42,6 +42,9 @@ spec:
             - HuggingFaceTB/SmolLM2-135M-Instruct
             - --shutdown-timeout=30
           env:
+            - name: VLLM_API_KEY
+              valueFrom:
+                secretKeyRef: {name: vllm-api-key, key: key}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: vllm-token, key: token, optional: true}

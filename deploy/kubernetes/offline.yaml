@@ -48,6 +48,9 @@ spec:
             - {name: OMP_NUM_THREADS, value: "3"}
             # Idle threads spin for this many milliseconds, at the quota's expense. vLLM sets 5 when it binds them.
             - {name: KMP_BLOCKTIME, value: "5"}
+            - name: VLLM_API_KEY
+              valueFrom:
+                secretKeyRef: {name: vllm-api-key, key: key}
             - {name: HF_HUB_OFFLINE, value: "1"}
             - {name: VLLM_NO_USAGE_STATS, value: "1"}
           # `kubectl describe pod` then shows why the server ended.

@@ -1,4 +1,5 @@
 # A pod that starts the server as a Python module, as operators such as KubeAI do.
+# It needs a key: kubectl create secret generic vllm-api-key --from-literal=key=...
 # On a GPU, use vllm-openai:cuda and add a limit for nvidia.com/gpu.
 apiVersion: v1
 kind: Pod
@@ -13,6 +14,10 @@ spec:
         - --model=HuggingFaceTB/SmolLM2-135M-Instruct
         - --chat-template=/vllm-workspace/examples/template_chatml.jinja
         - --kv-cache-memory-bytes=1G
+      env:
+        - name: VLLM_API_KEY
+          valueFrom:
+            secretKeyRef: {name: vllm-api-key, key: key}
       readinessProbe:
         httpGet: {path: /health, port: 8000}
       volumeMounts:

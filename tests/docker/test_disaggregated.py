@@ -23,6 +23,8 @@ QUESTION = {
     "temperature": 0,
     "max_tokens": 24,
 }
+KEY = "made-up"
+CHAT = "http://127.0.0.1:8000/v1/chat/completions"
 # Keys and values, for SmolLM2-135M's 30 layers, 3 heads and 64 dimensions, in float32.
 BYTES_PER_TOKEN = 2 * 30 * 3 * 64 * 4
 
@@ -31,7 +33,7 @@ class Project:
     """One of the Compose files, with the downloaded model and with no compilation."""
 
     def __init__(self, host, image, file, servers):
-        self.host, self.variables = host, {"IMAGE": image, "MODEL": MODEL}
+        self.host, self.variables = host, {"IMAGE": image, "MODEL": MODEL, "VLLM_API_KEY": KEY}
         server = {
             "entrypoint": ["vllm-entrypoint", "--enforce-eager", "--dtype=float32", "--max-model-len=1024"],
             "environment": ENVIRONMENT | {"HF_HUB_OFFLINE": "1"},
@@ -55,7 +57,8 @@ class Project:
         self.compose("down", "--volumes", "--timeout=0")
 
     def ask(self):
-        reply = self.host.request("POST", "http://127.0.0.1:8000/v1/chat/completions", json=QUESTION)
+        assert self.host.request("POST", CHAT, json=QUESTION).status_code == 401
+        reply = self.host.request("POST", CHAT, json=QUESTION, headers={"Authorization": f"Bearer {KEY}"})
         return reply.raise_for_status().json()
 
     def inside(self, service, *command):

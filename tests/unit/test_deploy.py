@@ -59,10 +59,29 @@ def test_pod_has_its_volumes_and_time_to_drain(name):
 
 @pytest.mark.parametrize("name", PODS)
 def test_service_reaches_the_pod(name):
-    _, service = manifests.documents("common.yaml")
+    _, service, _ = manifests.documents("common.yaml")
     template = manifests.documents(name)[0]["spec"]["template"]
     assert service["spec"]["selector"].items() <= template["metadata"]["labels"].items()
     assert service["spec"]["ports"][0]["targetPort"] == template["spec"]["containers"][0]["ports"][0]["name"]
+
+
+@pytest.mark.parametrize("name", [*PODS, *PAIR, PROXY])
+def test_pod_does_not_start_without_the_keys_secret(name):
+    required = {"name": "VLLM_API_KEY", "valueFrom": {"secretKeyRef": {"name": "vllm-api-key", "key": "key"}}}
+    assert required in manifests.pod(name)["containers"][0]["env"]
+
+
+def test_other_pods_reach_only_the_apis_port():
+    api = {"ports": [{"port": 8000}]}
+    _, service, single = (each["spec"] for each in manifests.documents("common.yaml"))
+    assert (single["podSelector"], single["ingress"]) == ({"matchLabels": service["selector"]}, [api])
+    pair, *others = manifests.documents("disaggregated.yaml")
+    selector = pair["spec"]["podSelector"]
+    assert pair["spec"]["ingress"] == [api, {"from": [{"podSelector": selector}]}]
+    (rule,) = selector["matchExpressions"]
+    templates = [each["spec"]["template"] for each in others if each["kind"] == "Deployment"]
+    servers = [each for each in templates if each["spec"]["containers"][0]["name"] == "vllm"]
+    assert rule["values"] == [each["metadata"]["labels"][rule["key"]] for each in servers]
 
 
 @pytest.mark.parametrize("name", ["cpu.yaml", "offline.yaml"])
@@ -110,6 +129,7 @@ def test_the_proxy_is_that_of_the_compose_file_and_finds_each_pod_by_its_own_add
     (container,) = manifests.pod(PROXY)["containers"]
     tested = disaggregated_services()["proxy"]
     assert container["command"] == tested["entrypoint"]
+    assert container["workingDir"] == tested["working_dir"]
     assert [word.replace("=vllm-", "=") for word in container["args"]] == tested["command"]
     named = {
         (each["kind"], each["metadata"]["name"]): each["spec"]

@@ -43,6 +43,7 @@ jobs:
             vllm-images diff "$PUBLISHED" candidate --markdown >> "$GITHUB_STEP_SUMMARY" || test $? = 1
           fi
 
+      # A CUDA image needs a runner with a GPU here, or else --no-server-test.
       - run: vllm-images test candidate --junit results.xml
 
       - if: always()
