@@ -13,7 +13,7 @@ from vllm_images import engine, ui
 from vllm_images import model as models
 from vllm_images.build import build, build_if_missing, print_commands
 from vllm_images.build.request import DEVICES, Request, bad_option
-from vllm_images.flags import declared, with_plain_options
+from vllm_images.flags import START_SECONDS, declared, with_plain_options
 from vllm_images.help_page import GroupedCommand
 from vllm_images.image_file import model as image_files
 from vllm_images.image_file.apply import apply
@@ -262,6 +262,10 @@ def test_command(
         str | None, Option(metavar="NAME|DIR", help="The default is the image's model, or a small one.")
     ] = None,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write the results as JUnit XML.")] = None,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", min=1, help="The time allowed for each server to start.")
+    ] = START_SECONDS,
+    no_server_test: Annotated[bool, Option("--no-server-test", help="Run only the doctor.")] = False,
 ) -> None:
     """Run the doctor, and then a server as a restricted pod. Exit 0: passed; 1: failed; 2: could not test."""
     from vllm_images.acceptance import accept
@@ -270,7 +274,8 @@ def test_command(
     with _errors_exit_with_2():
         docker = engine.connect(buildx=False, create=False)
         held = models.of_image(docker, image)
-        raise typer.Exit(accept(docker, image, model or (held.served_name if held else DEFAULT_MODEL), junit))
+        model = model or (held.served_name if held else DEFAULT_MODEL)
+        raise typer.Exit(accept(docker, image, model, junit, timeout, not no_server_test))
 
 
 @app.command("diff", cls=GroupedCommand)

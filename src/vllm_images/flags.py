@@ -1,4 +1,4 @@
-"""The command's flags for the options that vllm_tools.spec.options declares."""
+"""The command's flags for the options that vllm_tools.spec.options declares, and the defaults that --help shows."""
 
 import inspect
 from collections.abc import Callable
@@ -8,6 +8,8 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from vllm_tools.spec.options import OPTIONS
+
+START_SECONDS = 1800
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

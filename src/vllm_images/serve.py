@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import signal
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from vllm_images.engine import Engine
 from vllm_images.network import host_network
 from vllm_images.serve_plan import Plan
 from vllm_tools.errors import ToolError
+from vllm_tools.launcher import api_key, key_middleware
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -75,8 +77,8 @@ def serve(
     address = serve_checks.free_address(engine, host, port)
     plan = with_model(Plan(engine, host_network(), image, model, vllm_args, device, address, port))
     plan = serve_checks.reach_loopback(plan)
-    if not address.is_loopback and not plan.needs_key:
-        ui.warn(f"anyone who can reach {host} port {port} can use this server. Set VLLM_API_KEY.")
+    if not address.is_loopback and not plan.key:
+        plan = replace(plan, made_key=secrets.token_hex(24))
 
     name = f"{serve_container.PREFIX}-{port}-{uuid.uuid4().hex[:6]}"
     with _stop_signals() as received:
@@ -136,13 +138,30 @@ def _watch(plan: Plan, name: str, attached: subprocess.Popen[str], received: lis
                     and client.get("/health").status_code == 200
                     and serve_container.owns_port(plan.engine, name, plan.port, plan.on_host_network)
                 ):
-                    # Only a model with a chat template can turn messages into tokens.
-                    chat = client.post("/tokenize", json=plan.question, timeout=30).status_code in (200, 401)
-                    ui.say(f"\nReady on {plan.url} after {time.monotonic() - started:.0f} s. Try:")
-                    print(plan.curl(chat), flush=True)
+                    _announce(plan, client, time.monotonic() - started)
                     ready = True
             time.sleep(0.25)
     return ready
+
+
+def _announce(plan: Plan, client: httpx.Client, seconds: float) -> None:
+    must_be_closed = not plan.address.is_loopback and not key_middleware.opened(os.environ)
+    if must_be_closed and client.get("/invocations").status_code != httpx.codes.UNAUTHORIZED:
+        raise ToolError(
+            f"In {plan.image} the key does not cover /invocations, so other machines could use the model.",
+            "Build the image again with this version of vllm-images, "
+            f"or accept that with {key_middleware.OPEN_VARIABLE}='/*'.",
+        )
+    # Only a model with a chat template can turn messages into tokens. A --config file may hold another key.
+    headers = {b"Authorization": f"Bearer {plan.key}".encode()}
+    chat = client.post("/tokenize", json=plan.question, headers=headers, timeout=30).status_code in (200, 401)
+    if plan.made_key:  # This is the one place that shows it, so it bypasses ui.say, which hides secrets.
+        ui.console.print(
+            "\nOther machines can reach this server, so it needs a key. This one lasts until it stops:\n"
+            f"export {api_key.VARIABLE}={plan.made_key}"
+        )
+    ui.say(f"\nReady on {plan.url} after {seconds:.0f} s. Try:")
+    print(plan.curl(chat), flush=True)
 
 
 def _relay(log: Iterable[str], errors: list[str]) -> None:

@@ -14,6 +14,7 @@ from vllm_images.engine import Engine, endpoint, labels_of, shares_loopback
 from vllm_images.network import Network, on_loopback
 from vllm_images.serve_plan import Plan, mount, read_options, volume
 from vllm_tools.errors import ToolError
+from vllm_tools.launcher import api_key
 
 # On the host's network the image's user opens the port itself, and it is not root.
 _LOWEST_HOST_PORT = 1024
@@ -21,6 +22,7 @@ _LOWEST_HOST_PORT = 1024
 
 def arguments(vllm_args: Sequence[str]) -> None:
     options = read_options(vllm_args)
+    api_key.given(options, os.environ)
     for name in ("host", "port", "model"):
         if name in options:
             wanted = "MODEL" if name == "model" else f"--{name} {options[name]}"

@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 
@@ -16,11 +16,14 @@ from vllm_images.engine import Engine, is_rootless
 from vllm_images.model import Model
 from vllm_images.network import Network, shared_bundle
 from vllm_tools import fast_start
-from vllm_tools.launcher import arguments
+from vllm_tools.launcher import api_key, arguments
+from vllm_tools.launcher.key_middleware import OPEN_VARIABLE
 from vllm_tools.launcher.system import System
 
 MIB = 1 << 20
 _LOOPBACK = IPv4Address("127.0.0.1")
+# On the host's network, vLLM's processes would otherwise talk to each other on a public address.
+ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 # This command's own settings, places on the host, and download addresses for builds, which may hold credentials.
 _NOT_FOR_THE_SERVER = re.compile(
     r"VLLM_(IMAGES|PRECOMPILED)_.*|.*_(ROOT|DIR|PATH|ASSETS_CACHE)|.*_(INDEX|MIRROR)(_URL)?"
@@ -52,6 +55,7 @@ class Plan:
     host_network: bool = False
     held: Model | None = None
     """The image's own model, if that is the one to serve."""
+    made_key: str = field(default="", repr=False)
 
     @property
     def on_host_network(self) -> bool:
@@ -62,8 +66,8 @@ class Plan:
         return read_options([*(self.held.args if self.held else ()), *self.vllm_args])
 
     @property
-    def needs_key(self) -> bool:
-        return "api-key" in self.options or bool(os.environ.get("VLLM_API_KEY"))
+    def key(self) -> str | None:
+        return self.made_key or api_key.given(self.options, os.environ)
 
     @property
     def url(self) -> str:
@@ -85,19 +89,20 @@ class Plan:
             words += [f"{self.url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
         else:
             words.append(f"{self.url}/v1/models")
-        return shlex.join(words) + (' -H "Authorization: Bearer $VLLM_API_KEY"' if self.needs_key else "")
+        return shlex.join(words) + (' -H "Authorization: Bearer $VLLM_API_KEY"' if self.key else "")
 
     def variables(self) -> dict[str, str]:
-        # On the host's network, vLLM's processes would otherwise talk to each other on a public address.
-        found = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"} if self.on_host_network else {}
+        found = dict(ON_LOOPBACK) if self.on_host_network else {}
         if self.device == "cpu":
             found[fast_start.VARIABLE] = "1"
         for name, value in os.environ.items():
-            if name == fast_start.VARIABLE or (
+            if name in (fast_start.VARIABLE, OPEN_VARIABLE) or (
                 name.startswith("VLLM_") and not _NOT_FOR_THE_SERVER.fullmatch(name)
             ):
                 found[name] = value
         found |= hub.container_variables(self.network, os.environ)
+        if self.made_key:
+            found[api_key.VARIABLE] = self.made_key
         if self.anonymous:
             found = {name: value for name, value in found.items() if name != "HF_TOKEN"}
         return found | ({"HF_HUB_OFFLINE": "1"} if self.offline else {})
@@ -105,13 +110,25 @@ class Plan:
     def create_arguments(self) -> list[str]:
         """For `docker create`, which has to run with `variables()`: only their names are in here."""
         docker, model = self.container()
+        network, listen = self.listening()
+        return [
+            "--rm",
+            *docker,
+            network,
+            "--",
+            self.image,
+            *model,
+            *listen,
+            *self.kv_cache(),
+            *self.vllm_args,
+        ]
+
+    def listening(self) -> tuple[str, list[str]]:
+        """Docker's option and vLLM's arguments that put the server on this address and port."""
         if self.on_host_network:
-            docker.append("--network=host")
-            listen = ["--host", str(self.address), "--port", str(self.port)]
-        else:
-            docker.append(f"--publish={self._host}:{self.port}:8000")
-            listen = ["--host", "0.0.0.0", "--port", "8000"] if {"host", "port"} & set(self.options) else []
-        return ["--rm", *docker, "--", self.image, *model, *listen, *self.kv_cache(), *self.vllm_args]
+            return "--network=host", ["--host", str(self.address), "--port", str(self.port)]
+        listen = ["--host", "0.0.0.0", "--port", "8000"] if {"host", "port"} & set(self.options) else []
+        return f"--publish={self._host}:{self.port}:8000", listen
 
     def container(self) -> tuple[list[str], list[str]]:
         """Docker's options apart from the network, and vLLM's arguments that name the model."""

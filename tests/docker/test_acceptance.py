@@ -40,7 +40,7 @@ def test_a_sound_server_passes_and_the_doctors_faults_fail_the_image(tiny, model
     done = vllm_images("test", tiny, "--model", model, "--junit", tmp_path / "out/junit.xml")
     assert done.returncode == 1, done.stdout + done.stderr
     assert "failed   doctor" in done.stdout
-    assert done.stdout.count("passed   server") == 7, done.stdout
+    assert done.stdout.count("passed   server") == 8, done.stdout
     assert "failure" in outcomes(tmp_path / "out/junit.xml").values()
     assert (client.containers.list(all=True), client.volumes.list()) == before
 
@@ -81,10 +81,12 @@ def test_a_fault_fails_its_check(pod, options, check, message):
 
 
 @pytest.mark.cpu
-def test_without_the_launcher_a_dead_worker_looks_like_success(pod):
+def test_without_the_launcher_routes_are_open_and_a_dead_worker_looks_like_success(pod):
     options = [*pod.options, "--entrypoint=/opt/venv/bin/vllm", "--env=SKIP_SITECUSTOMIZE=1"]
     with replace(pod, options=options, arguments=["serve", *pod.arguments]).server() as server:
         checks.starts(server)
+        with pytest.raises(Failed, match="no key reached /invocations"):
+            checks.needs_its_key(server)
         with pytest.raises(Failed, match="ended with status 0"):
             checks.fails_when_a_worker_dies(server)
 
@@ -95,11 +97,25 @@ def test_a_missing_image_cannot_be_tested(engine, tmp_path):
     assert (done.returncode, outcomes(tmp_path / "junit.xml")) == (2, {"could test": "error"})
 
 
+@pytest.mark.cpu
+def test_a_start_that_takes_longer_than_the_timeout_fails(tiny, model, containers):
+    slow = containers.derive(tiny, "ENV VLLM_STAND_IN_LOAD_SECONDS=600")
+    done = vllm_images("test", slow, "--model", model, "--timeout", "1")
+    assert "failed   server: starts: it did not become ready within 1 s" in done.stdout
+
+
 @pytest.mark.cuda
-def test_with_no_gpu_the_doctor_runs_and_the_server_is_skipped(engine, image, tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "status", "outcome", "said"),
+    [
+        ([], 2, "error", "The engine has no GPU, so no server was started"),
+        (["--no-server-test"], 0, "skipped", "skipped  server: streams: left out by --no-server-test"),
+    ],
+)
+def test_with_no_gpu_only_the_doctor_runs(engine, image, tmp_path, flags, status, outcome, said):
     if "nvidia" in engine.info["Runtimes"]:
         pytest.skip("this engine has a GPU")
-    done = vllm_images("test", image, "--junit", tmp_path / "junit.xml")
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "skipped  server: streams: the engine has no GPU" in done.stdout
-    assert set(outcomes(tmp_path / "junit.xml").values()) == {"system-out", "skipped"}
+    done = vllm_images("test", image, *flags, "--junit", tmp_path / "junit.xml")
+    assert done.returncode == status, done.stdout + done.stderr
+    assert said in done.stdout
+    assert set(outcomes(tmp_path / "junit.xml").values()) == {"system-out", outcome}

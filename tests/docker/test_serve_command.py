@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from support import stand_in_server
 from support.command import fails, vllm_images
 from support.containers import ENVIRONMENT, free_port, wait_for
 from support.loopback import answering
@@ -97,10 +99,11 @@ def serving(engine, client, volume, tmp_path):
                 start_new_session=True,
             )
 
-        def ask(timeout=60):
+        def ask(timeout=60, **exported):
             wait_for(lambda: out.read_text() or process.poll() is not None, timeout, "the curl line")
             assert out.read_text().startswith("curl "), log.read_text()
-            return json.loads(subprocess.check_output(["sh", "-c", out.read_text()], timeout=120))
+            pasted = ["sh", "-c", out.read_text()]
+            return json.loads(subprocess.check_output(pasted, env=os.environ | exported, timeout=120))
 
         def own_containers():
             return client.containers.list(all=True, filters={"volume": volume}, ignore_removed=True)
@@ -140,6 +143,18 @@ def test_a_signal_stops_a_server_that_had_the_hosts_settings(serving, stand_in, 
         assert server.process.wait(60) == 128 + stop
     assert "stopped in good order" in server.log()
     assert "s3cret" not in server.log()
+
+
+def test_off_loopback_a_key_is_made_and_shown_once(serving, image, containers, folder):
+    program = f"#!/opt/venv/bin/python\n{Path(stand_in_server.__file__).read_text()}\nmain()\n"
+    launched = containers.derive(image, "COPY --chmod=755 vllm /opt/venv/bin/vllm", {"vllm": program})
+    with serving(launched, folder, "--host", "0.0.0.0", FAST_START="0") as server:
+        assert server.ask() == {"error": "Unauthorized"}
+        (key,) = re.findall(r"^export VLLM_API_KEY=(\w{32,})$", server.log(), re.MULTILINE)
+        assert server.ask(VLLM_API_KEY=key)["choices"]
+        server.process.terminate()
+        server.process.wait(60)
+    assert server.log().count(key) == 1
 
 
 def test_a_server_that_fails_ends_in_its_reason(serving, stand_in, folder):

@@ -24,7 +24,11 @@ UID = random.randrange(20_000, 60_000)
 def server(module_containers, image, hub_options):
     serving.download_model(module_containers, image, hub_options)
     cache, injected = module_containers.volume(), {"VLLM_PORT": "tcp://192.0.2.1:8000"}
-    return serving.start_server(module_containers, image, cache, UID, environment=injected).wait_until_ready()
+    arguments = ["--root-path=/llm", "--middleware=starlette.middleware.gzip.GZipMiddleware"]
+    environment = injected | {"OPEN_ROUTES": "/version"}
+    return serving.start_server(
+        module_containers, image, cache, UID, arguments, environment
+    ).wait_until_ready()
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +44,25 @@ def test_answer(server, checked):
 
 def test_streamed_answer(checked):
     assert "Paris" in checks.streams(checked)
+
+
+def test_the_key_covers_every_route_that_the_server_lists(server, checked):
+    checks.needs_its_key(checked)
+    routes = re.findall(r"Route: (/\S*), Methods: (\w+)", serving.log(server.container))
+    assert {("/invocations", "POST"), ("/tokenize", "POST")} <= set(routes)
+    with server.http() as http:
+        for root in ("", "/llm"):
+            answering = {path for path, how in routes if http.request(how, root + path).status_code != 401}
+            assert answering == {"/health", "/ping", "/metrics", "/version"}
+
+
+def test_each_key_and_a_preflight_pass_beside_the_users_middleware_and_no_key_is_logged(server):
+    preflight = {"Origin": "https://example.com", "Access-Control-Request-Method": "POST"}
+    with server.http() as http:
+        assert http.options("/invocations", headers=preflight).headers["Access-Control-Allow-Origin"] == "*"
+        reply = http.get("/openapi.json", headers={"Authorization": f"Bearer {serving.SECOND_KEY}"})
+    assert (reply.status_code, reply.headers["Content-Encoding"]) == (200, "gzip")
+    assert serving.SECOND_KEY not in serving.log(server.container)
 
 
 def test_the_model_was_compiled_into_this_users_and_cpus_cache(server):

@@ -18,6 +18,7 @@ MODEL_CACHE = "/home/vllm/.cache/huggingface"
 SMALL = ["--max-model-len=1024", "--kv-cache-memory-bytes=256M", "--dtype=float32"]
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
 START_SECONDS = 900
+SECOND_KEY = "a-made-up-second-key"
 # Inductor's libraries are in vLLM's cache for a model that is compiled ahead of time, and in its own for any other.
 FIND_COMPILED = ["find", "/cache", "-regex", r".*/\(torch_compile_cache\|inductor\)/.*\.so"]
 
@@ -92,7 +93,15 @@ def start_server(containers, image, cache, uid, arguments=(), environment=None, 
     options["volumes"][MODEL_VOLUME] = {"bind": MODEL_CACHE, "mode": "ro"}
     container = containers.start(
         image,
-        [MODEL, "--host=127.0.0.1", "--port", str(port), "--api-key=key", *SMALL, *arguments],
+        [
+            MODEL,
+            "--host=127.0.0.1",
+            "--port",
+            str(port),
+            *("--api-key", "key", SECOND_KEY),
+            *SMALL,
+            *arguments,
+        ],
         environment={"HF_HUB_OFFLINE": "1", **(environment or {})},
         network_mode="host",
         mounts=list(mounts),

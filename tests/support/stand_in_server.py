@@ -3,12 +3,15 @@
 It loads no model: a chat's answer names the stand-in and repeats the question.
 Like vLLM, it binds its port first, shares that port with other servers, and listens only once it has "loaded",
 which takes VLLM_STAND_IN_LOAD_SECONDS. It has a worker, and ends with status 0 when that dies.
+Its own check of a key covers only /v1, and a --middleware may refuse any request.
 VLLM_STAND_IN_FAULT plants a fault: `crashes`, `is mute`, `does not stream` or `ignores SIGTERM`.
 """
 
 import argparse
+import asyncio
 import json
 import os
+import pkgutil
 import signal
 import socket
 import socketserver
@@ -17,6 +20,7 @@ import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 NAME = "stand-in vLLM"
 FAULT = os.environ.get("VLLM_STAND_IN_FAULT")
@@ -38,10 +42,28 @@ class Handler(BaseHTTPRequestHandler):
 
     do_POST = do_GET
 
-    def reply(self):
-        model, key = self.server.model, self.server.key
-        request = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+    def is_refused(self):
+        key = self.server.key
         if key and self.path.startswith("/v1/") and self.headers["Authorization"] != f"Bearer {key}":
+            return True
+        scope = {"type": "http", "method": self.command, "path": self.path, "app": self.server}
+        scope["headers"] = [(name.lower().encode(), value.encode()) for name, value in self.headers.items()]
+        sent = []
+
+        async def app(*_):
+            pass
+
+        async def send(message):
+            sent.append(message)
+
+        for middleware in self.server.middleware:
+            asyncio.run(middleware(app)(scope, None, send))
+        return bool(sent)
+
+    def reply(self):
+        model = self.server.model
+        request = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        if self.is_refused():
             return 401, {"error": "Unauthorized"}
         if request.get("model", model) != model:
             return 404, {"error": {"message": f"This server has no model {request['model']}.", "code": 404}}
@@ -71,6 +93,8 @@ class Server(ThreadingHTTPServer):
         if options.uds:
             self.address_family, self.allow_reuse_port = socket.AF_UNIX, False
         self.model, self.key = options.served_model_name or options.model, options.api_key
+        self.state = SimpleNamespace(args=SimpleNamespace(api_key=[self.key]))
+        self.middleware = [pkgutil.resolve_name(name) for name in options.middleware]
         super().__init__(options.uds or (options.host, options.port), Handler)
 
     def server_bind(self):
@@ -119,6 +143,7 @@ def main():
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--uds")
     parser.add_argument("--api-key", default=os.environ.get("VLLM_API_KEY"))
+    parser.add_argument("--middleware", action="append", default=[])
     words = sys.argv[2:]
     if words and not words[0].startswith("-"):
         words.insert(0, "--model")

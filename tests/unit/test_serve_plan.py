@@ -9,6 +9,7 @@ from ipaddress import ip_address
 from subprocess import CompletedProcess
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from support.containers import free_port
@@ -129,6 +130,26 @@ def test_secrets_go_by_name_and_host_paths_stay_behind(monkeypatch, tmp_path):
     )
     assert "s3cret" not in shlex.join(planned.create_arguments()) + planned.curl(chat=True)
     assert planned.curl(chat=True).endswith('Bearer $VLLM_API_KEY"')
+
+
+def test_an_empty_key_is_refused_before_the_build(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    with pytest.raises(ToolError, match="VLLM_API_KEY is empty"):
+        preflight()
+
+
+def test_an_image_whose_key_leaves_routes_open_is_not_served_off_loopback(monkeypatch, capsys):
+    public = plan("--api-key=k", host="0.0.0.0")
+    with (
+        answering({"/invocations": (405, {}, b"")}) as old,
+        httpx.Client(base_url=old.url, trust_env=False) as client,
+    ):
+        with pytest.raises(ToolError, match="the key does not cover /invocations"):
+            serve._announce(public, client, 1)
+        monkeypatch.setenv("OPEN_ROUTES", "/*")
+        serve._announce(public, client, 1)
+    assert capsys.readouterr().out.startswith("curl ")
+    assert public.variables()["OPEN_ROUTES"] == "/*"
 
 
 def test_the_ca_is_relabelled_under_selinux(monkeypatch, tmp_path):

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from vllm_images import serve_checks, ui
+from vllm_images import gpus, serve_checks, ui
 from vllm_images.acceptance import checks
 from vllm_images.acceptance.results import Result, junit
 from vllm_images.acceptance.server import Failed, Pod, Server, prepare_pod
@@ -22,6 +22,7 @@ SERVERS: tuple[dict[str, Callable[[Server], str]], ...] = (
         "starts": checks.starts,
         "answers": checks.answers,
         "streams": checks.streams,
+        "needs its key": checks.needs_its_key,
         "turns healthy": checks.turns_healthy,
         "stops in time": checks.stops_in_time,
     },
@@ -55,45 +56,43 @@ def _skipped(reason: str, *groups: dict[str, Callable[[Server], str]]) -> list[R
     return [Result("server", name, "skipped", reason) for group in groups for name in group]
 
 
-def _servers(pod: Pod) -> Iterator[Result]:
+def _servers(pod: Pod, timeout: float) -> Iterator[Result]:
     for number, group in enumerate(SERVERS):
         with pod.server() as server:
             for name, check in group.items():
-                yield (result := _run(name, partial(check, server), server))
-                if check is checks.starts and result.status == "failed":
+                is_start = check is checks.starts
+                run = partial(checks.starts, server, timeout) if is_start else partial(check, server)
+                yield (result := _run(name, run, server))
+                if is_start and result.status == "failed":
                     yield from _skipped("the server did not start", *SERVERS[number:])[1:]
                     return
 
 
-def _has_gpu(engine: Engine) -> bool:
-    try:
-        serve_checks.engine_fits(engine, "cuda")
-    except ToolError as error:
-        if error.code != "no-gpu":
-            raise
-        return False
-    return True
-
-
-def _results(engine: Engine, image: str, model: str) -> Iterator[Result]:
-    labels, gpu = labels_of(require_image(engine, image)), _has_gpu(engine)
+def _results(engine: Engine, image: str, model: str, timeout: float, server_test: bool) -> Iterator[Result]:
+    labels, gpu = labels_of(require_image(engine, image)), bool(gpus.offered_flag(engine))
     with ui.step(f"Examining {image}"):
         device, found = _doctor(engine, image, gpu and labels.get("vllm-images.device") != "cpu")
     yield from found
+    if not server_test:
+        yield from _skipped("left out by --no-server-test", *SERVERS)
+        return
+    instead = "or add --no-server-test to run only the doctor."
     if (target := labels.get("vllm-images.target", "vllm-openai")) != "vllm-openai":
-        yield from _skipped(f"a {target} image starts no server", *SERVERS)
-    elif device != "cpu" and not gpu:
-        yield from _skipped("the engine has no GPU", *SERVERS)
-    else:
-        with ExitStack() as cleanup:
-            yield from _servers(prepare_pod(engine, image, device, model, cleanup))
+        raise ToolError(f"A {target} image starts no server.", f"Test a vllm-openai image, {instead}")
+    if device != "cpu" and not gpu:
+        raise ToolError("The engine has no GPU, so no server was started.", f"Test on a GPU, {instead}")
+    serve_checks.engine_fits(engine, device)
+    with ExitStack() as cleanup:
+        yield from _servers(prepare_pod(engine, image, device, model, cleanup), timeout)
 
 
-def accept(engine: Engine, image: str, model: str, report: Path | None = None) -> int:
+def accept(
+    engine: Engine, image: str, model: str, report: Path | None, timeout: float, server_test: bool
+) -> int:
     """Print each result as it comes. Return 0 if the image passed, 1 if it failed, and 2 if that is not known."""
     results = []
     try:
-        for result in _results(engine, image, model):
+        for result in _results(engine, image, model, timeout, server_test):
             results.append(result)
             print(result.lines(), flush=True)
     except ToolError as error:

@@ -4,14 +4,15 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import httpx
 
 from vllm_images.acceptance.server import Failed, Server
+from vllm_images.flags import START_SECONDS
 from vllm_images.serve import DEFAULT_MODEL
 
-START_SECONDS = 1800
 HEALTH_SECONDS = 90
 STOP_SECONDS = 10
 END_SECONDS = 300
@@ -33,7 +34,7 @@ def _wait(happened: Callable[[], bool], seconds: float, what: str) -> str:
     started = time.monotonic()
     while not happened():
         if time.monotonic() - started > seconds:
-            raise Failed(f"it did not {what} within {seconds} s")
+            raise Failed(f"it did not {what} within {seconds:g} s")
         time.sleep(0.5)
     return f"after {time.monotonic() - started:.0f} s"
 
@@ -77,7 +78,7 @@ def _judged(server: Server, text: str) -> str:
     return repr(text)
 
 
-def starts(server: Server) -> str:
+def starts(server: Server, seconds: float = START_SECONDS) -> str:
     def is_ready() -> bool:
         if not (state := _state(server))["Running"]:
             raise Failed(f"it ended with status {state['ExitCode']} before it was ready")
@@ -86,7 +87,7 @@ def starts(server: Server) -> str:
         time.sleep(1)
         return False
 
-    return _wait(is_ready, START_SECONDS, "become ready")
+    return _wait(is_ready, seconds, "become ready")
 
 
 def answers(server: Server) -> str:
@@ -101,6 +102,20 @@ def streams(server: Server) -> str:
     if len(pieces) < 2 or events[-1] != "[DONE]":
         raise Failed(f"the stream had {len(pieces)} pieces of text, and ended with {events[-1:]}")
     return f"{_judged(server, ''.join(pieces))} in {len(pieces)} pieces"
+
+
+def needs_its_key(server: Server) -> str:
+    """vLLM's own check covers the first route, and not the second."""
+    routes = ("/v1/models", "/invocations")
+    try:
+        with replace(server, headers={}).http() as http:
+            statuses = {route: http.get(route).status_code for route in routes}
+    except httpx.HTTPError as error:
+        raise Failed(f"no answer came: {error!r}") from error
+    for route, status in statuses.items():
+        if status != httpx.codes.UNAUTHORIZED:
+            raise Failed(f"a request with no key reached {route}, which returned {status}")
+    return f"{' and '.join(routes)} refuse a request without it"
 
 
 def turns_healthy(server: Server) -> str:

@@ -6,17 +6,16 @@ import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import httpx
 
-from vllm_images import gpus, hub, serve_checks, ui
-from vllm_images import model as models
+from vllm_images import gpus, hub, serve, ui
 from vllm_images.engine import Engine
-from vllm_images.network import host_network, shared_bundle
-from vllm_images.serve_plan import Plan, local_model, mount, volume
+from vllm_images.network import host_network
+from vllm_images.serve_plan import ON_LOOPBACK, Plan, local_model, mount, volume
 from vllm_tools.errors import ToolError
 
 # As OpenShift assigns it: an ID that the image does not know, in group 0.
@@ -68,9 +67,7 @@ def _name() -> str:
 
 @dataclass(frozen=True)
 class Pod:
-    engine: Engine
-    image: str
-    model: str
+    plan: Plan
     options: list[str]
     arguments: list[str]
 
@@ -78,82 +75,58 @@ class Pod:
     def server(self) -> Iterator[Server]:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+            plan = replace(self.plan, port=probe.getsockname()[1])
         name, key = _name(), uuid.uuid4().hex
-        variables = [
-            "HF_HUB_OFFLINE=1",
-            "VLLM_NO_USAGE_STATS=1",
-            "VLLM_HOST_IP=127.0.0.1",
-            "GLOO_SOCKET_IFNAME=lo",
-        ]
-        network, listen = [f"--publish=127.0.0.1:{port}:8000"], []
-        if self.engine.private:
-            network, listen = ["--network=host"], ["--host=127.0.0.1", f"--port={port}"]
+        network, listen = plan.listening()
+        variables = ON_LOOPBACK | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
         try:
-            self.engine.run(
+            plan.engine.run(
                 *("run", "--detach", "--pull=never", f"--name={name}", f"--user={USER}", *RESTRICTIONS),
-                *(*self.options, *network, *(f"--env={each}" for each in variables), "--", self.image),
-                *(*self.arguments, *listen, f"--api-key={key}", "--served-model-name", self.model),
+                *(*self.options, network, *(f"--env={each}={value}" for each, value in variables.items())),
+                *("--", plan.image, *self.arguments, *listen),
+                *(f"--api-key={key}", "--served-model-name", plan.model),
             )
-            yield Server(
-                self.engine, name, f"http://127.0.0.1:{port}", self.model, {"Authorization": f"Bearer {key}"}
-            )
+            yield Server(plan.engine, name, plan.url, plan.model, {"Authorization": f"Bearer {key}"})
         finally:
-            self.engine.run("rm", "--force", "--volumes", name, check=False)
+            plan.engine.run("rm", "--force", "--volumes", name, check=False)
 
 
-def _download(engine: Engine, image: str, model: str) -> str:
+def _download(plan: Plan) -> str:
     """Into the volume that `serve` uses, so that it happens once. Returns the folder as the server will see it."""
-    network, name = host_network(), _name()
-    problem = serve_checks.model_source(engine, network, model, image)
-    variables = hub.container_variables(network, os.environ) | {"HF_HUB_OFFLINE": "1" if problem else "0"}
-    variables["HF_HUB_CACHE"] = "/cache/huggingface/hub"
-    options = [mount("volume", volume(), "/cache"), *(f"--env={each}" for each in variables)]
-    if network.ca_file:
-        options.append(mount("bind", shared_bundle(network.ca_file), hub.CA_IN_CONTAINER, "readonly"))
-    if engine.private or hub.needs_loopback(network, os.environ):
+    engine, name = replace(plan.engine, env=plan.engine.env | plan.variables()), _name()
+    options = [*plan.container()[0], f"--name={name}", "--no-healthcheck", "--entrypoint=python3"]
+    options += ["--env=HF_HUB_CACHE=/cache/huggingface/hub", f"--env=HF_HUB_OFFLINE={int(plan.offline)}"]
+    if plan.on_host_network or hub.needs_loopback(plan.network, os.environ):
         options.append("--network=host")
     try:
-        with ui.step(f"Downloading {model}"):
-            done = Engine(engine.docker, engine.env | variables).run(
-                *(
-                    "run",
-                    "--pull=never",
-                    f"--name={name}",
-                    "--no-healthcheck",
-                    *options,
-                    "--entrypoint=python3",
-                ),
-                *("--", image, "-c", _DOWNLOAD, model),
-                check=False,
-            )
+        with ui.step(f"Downloading {plan.model}"):
+            done = engine.run("run", *options, "--", plan.image, "-c", _DOWNLOAD, plan.model, check=False)
     finally:
         engine.run("rm", "--force", "--volumes", name, check=False)
     if done.returncode:
         said = done.stderr.strip().rpartition("\n")[2]
         raise ToolError(
-            f"{model} could not be downloaded: {said}", "Give --model the path of a model folder."
+            f"{plan.model} could not be downloaded: {said}", "Give --model the path of a model folder."
         )
     return _MODELS + done.stdout.splitlines()[-1].removeprefix("/cache")
 
 
 def prepare_pod(engine: Engine, image: str, device: str, model: str, cleanup: ExitStack) -> Pod:
     """Its servers share an empty cache volume, which `cleanup` removes."""
-    held = models.if_meant(models.of_image(engine, image), model)
-    if held:
+    plan = serve.with_model(Plan(engine, host_network(), image, model, (), device))
+    if plan.held:
         folder, options = model, []
     elif os.path.exists(model):
-        serve_checks.model_source(engine, host_network(), model)
         folder = f"{_MODELS}/{Path(model).resolve().name}"
         options = local_model(engine, Path(model).resolve(), folder)
     else:
-        folder, options = _download(engine, image, model), [mount("volume", volume(), _MODELS, "readonly")]
+        folder, options = _download(plan), [mount("volume", volume(), _MODELS, "readonly")]
     cleanup.callback(engine.run, "volume", "rm", "--force", cache := _name(), check=False)
     options.append(mount("volume", cache, "/cache"))
-    if held:  # It is tested with its recorded arguments, and sized as `serve` would size it.
-        sizes = Plan(engine, host_network(), image, model, (), device, held=held).kv_cache()
+    if plan.held:  # It is tested with its recorded arguments, and sized as `serve` would size it.
+        sizes = plan.kv_cache()
     else:  # `auto` fits the model's length to the cache, whichever model it is.
         sizes = ["--max-model-len=auto", *(["--kv-cache-memory-bytes=512M"] if device == "cpu" else [])]
     if device != "cpu":
         options.append(gpus.flag(engine))
-    return Pod(engine, image, model, options, [folder, *sizes])
+    return Pod(plan, options, [folder, *sizes])
