@@ -17,9 +17,12 @@ pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 SHARD = tiny_model.LOADED[1]
 LIST_OPTIONS = """
 import json
+from argparse import BooleanOptionalAction
 from vllm.entrypoints.cli.serve import FlexibleArgumentParser, make_arg_parser
-actions = make_arg_parser(FlexibleArgumentParser())._actions
-print(json.dumps({flag[2:]: each.nargs for each in actions for flag in each.option_strings if flag[1] == "-"}))
+actions = make_arg_parser(FlexibleArgumentParser())._option_string_actions
+longs = {flag[2:]: each for flag, each in actions.items() if flag.startswith("--")}
+only_on = [name for name, each in longs.items() if each.nargs == 0 and not isinstance(each, BooleanOptionalAction)]
+print(json.dumps([{name: each.nargs for name, each in longs.items()}, only_on]))
 """
 
 
@@ -34,7 +37,9 @@ def held(containers, image):
 
 
 def test_the_launcher_reads_options_as_vllms_parser_does(image, containers):
-    counts = json.loads(containers.run(image, ["python", "-c", LIST_OPTIONS]).stdout.splitlines()[-1])
+    counts, only_on = json.loads(
+        containers.run(image, ["python", "-c", LIST_OPTIONS]).stdout.splitlines()[-1]
+    )
     assert [name for name in counts if list(arguments.parse([f"--{name}"])) != [name]] == [
         "device-memory-utilization"
     ]
@@ -42,8 +47,7 @@ def test_the_launcher_reads_options_as_vllms_parser_does(image, containers):
     assert {name for name in several if not arguments.SEVERAL_VALUES.fullmatch(name)} == set()
     switches = {name for name, count in counts.items() if count == 0}
     assert set(filter(arguments.SWITCH.fullmatch, counts)) <= switches
-    only_on = {name for name in switches if not name.startswith("no-") and f"no-{name}" not in counts}
-    assert only_on <= set(image_model.ONLY_ON)
+    assert set(only_on) <= set(image_model.ONLY_ON)
 
 
 def test_the_same_weights_give_the_same_layers_on_another_machine(hosts, model, containers, tmp_path):

@@ -34,6 +34,7 @@ def test_the_images_model_is_served_under_its_name(given):
         ("--port 1", f"{RECORDED} {NAMED}"),
         ("--max_model_len=8 --tensor-parallel-size 1", f"--enable-prefix-caching --seed -1 {NAMED}"),
         ("--no-enable-prefix-caching --seed 3", f"--max-model-len 64 -tp 2 {NAMED}"),
+        ("--disable-prefix-caching", f"--max-model-len 64 --seed -1 -tp 2 {NAMED}"),
         ("--served-model-name x y", RECORDED),
     ],
 )

@@ -33,8 +33,8 @@ SPELLED_OUT = (
 # A word is the model if no option takes it. vLLM itself refuses a second model that follows any other switch.
 SWITCH = re.compile(r"(no|enable|disable|enforce|trust|skip)-(?!access-log-for).*|async-scheduling|headless")
 SEVERAL_VALUES = re.compile(
-    r"api-key|served-model-name|lora-modules|numa-bind-.*"
-    r"|.*-(domains|traces|params|sizes|buckets|patterns|layers|processors|ids|names)"
+    r"api-key|served-model-name|numa-bind-.*"
+    r"|.*-(domains|traces|params|sizes|buckets|patterns|layers|processors|modules|ids|names)"
 )
 
 
@@ -96,13 +96,17 @@ def model(arguments: Sequence[str], options: Options) -> str:
 
 
 def without(arguments: Sequence[str], names: Collection[str]) -> list[str]:
-    """Leave out these options with their values, their `--no-` forms and their `--NAME.KEY` forms."""
-    unwanted = {name.removeprefix("no-") for name in names}
+    """Leave out these options with their values, their opposites and their `--NAME.KEY` forms."""
+    unwanted = set(map(_switched_on, names))
     return [
         word.flag + word.value
         for word in words(arguments)
-        if unwanted.isdisjoint({word.option.removeprefix("no-"), word.option.partition(".")[0]})
+        if unwanted.isdisjoint({_switched_on(word.option), word.option.partition(".")[0]})
     ]
+
+
+def _switched_on(name: str) -> str:
+    return re.sub("^disable-", "enable-", name.removeprefix("no-"))
 
 
 def _name(flag: str) -> str:
