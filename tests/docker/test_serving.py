@@ -25,6 +25,7 @@ def server(module_containers, image, hub_options):
     serving.download_model(module_containers, image, hub_options)
     cache, injected = module_containers.volume(), {"VLLM_PORT": "tcp://192.0.2.1:8000"}
     arguments = ["--root-path=/llm", "--middleware=starlette.middleware.gzip.GZipMiddleware"]
+    arguments.append('--allowed-origins=["*"]')
     environment = injected | {"OPEN_ROUTES": "/version"}
     return serving.start_server(
         module_containers, image, cache, UID, arguments, environment
