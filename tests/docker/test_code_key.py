@@ -11,7 +11,7 @@ from vllm_tools.launcher.code_key import RECORD
 SERVE = ["a/model", "--kv-cache-memory-bytes=256M"]
 FILE = f"{SITE}/torch/nn/modules/linear.py"
 # Writes one byte in place, so the file keeps its size and its folder keeps its time. Then the file's time is put back.
-EDIT = "touch -r {0} /tmp/time && printf '#' | dd of={0} conv=notrunc 2>/dev/null && touch -r /tmp/time {0}"
+EDIT = "touch -r {0} /tmp/time && printf X | dd of={0} conv=notrunc 2>/dev/null && touch -r /tmp/time {0}"
 SCRIPT = "import os, vllm; print(os.environ['VLLM_CACHE_ROOT'])"
 
 
