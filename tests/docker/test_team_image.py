@@ -207,4 +207,4 @@ def test_the_example_repository_locks_builds_and_passes_the_acceptance_test(
     load = "import vllm.plugins; vllm.plugins.load_general_plugins()"
     assert "The acme plugin is loaded" in containers.python(tag, load, timeout=300).output
     said = run("test", tag, "--model", serving.MODEL)
-    assert "Paris" in said and said.count("passed   server") == 7
+    assert "Paris" in said and said.count("passed   server") == 8
