@@ -21,6 +21,7 @@ MUST_PASS = {
         "files",
         "imports",
         "libraries",
+        "cublas",
         "c-extension",
         "triton-backend",
         "nvcc",
