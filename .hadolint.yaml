@@ -1,4 +1,4 @@
-# Every FROM without a tag names a stage of the same file, chosen by a build argument.
-# The one pipe ends in awk, and a failure before it fails the next line.
-ignored: [DL3006, DL4006]
+# DL3006: every FROM without a tag names a stage of the same file, chosen by a build argument.
+# DL3059: each RUN is a layer on purpose.
+ignored: [DL3006, DL3059]
 failure-threshold: style

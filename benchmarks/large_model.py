@@ -22,7 +22,7 @@ from support.command import command_line
 from vllm_images.engine import connect
 
 SHARDS = 5
-WATCHED = {"vllm-images": b"vllm_images.cli", "the model's step": b"/step/get-model", "dockerd": b"dockerd"}
+WATCHED = {"vllm-images": b"vllm_images.cli", "the model's step": b"/step/model", "dockerd": b"dockerd"}
 
 
 def generate(folder: Path, size: int) -> None:

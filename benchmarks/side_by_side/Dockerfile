@@ -12,7 +12,7 @@ ARG DEBIAN_MIRROR DEBIAN_SECURITY_MIRROR
 RUN --mount=target=/project --mount=type=secret,id=ca --mount=type=secret,id=netrc <<EOF
 set -e
 bash /project/tools/apt/apt.sh install /project/requirements/debian/build.txt
-bash /project/tools/apt/apt.sh source libdnnl-dev /tmp/onednn
+bash /project/tools/apt/apt.sh source /tmp/onednn libdnnl-dev
 mkdir /opt/onednn-source
 tar -xf /tmp/onednn/*.orig.tar.* -C /opt/onednn-source --strip-components=1
 EOF
@@ -26,11 +26,18 @@ RUN --mount=source=tools,target=/tools --mount=source=requirements/uv.txt,target
     --mount=type=secret,id=ca --mount=type=secret,id=netrc <<EOF
 set -e
 export PYTHONPATH=/tools
-python3 -B -m vllm_tools.build.bootstrap /uv.txt
 python3 -B -c "
-from vllm_tools.build import install, network
-network.configure()
-install.uv_install('-r', '/wheels/lock.txt', *install.Path('/wheels').glob('*.whl'))"
+import subprocess
+from pathlib import Path
+from vllm_tools.build import network
+from vllm_tools.spec.requirements import read_lock
+from vllm_tools.steps import environment
+downloader = network.configure('$PYPI_INDEX')
+downloader.get(read_lock(Path('/uv.txt'), 'x86_64')['uv'], 'x86_64', Path('/step/files'))
+environment.main()
+install = ['uv', 'pip', 'install', '--python', '/opt/venv/bin/python', '--no-deps']
+subprocess.run([*install, '-r', '/wheels/lock.txt', *Path('/wheels').glob('*.whl')], check=True)"
+rm -r /step
 EOF
 ENV PATH=/opt/venv/bin:$PATH
 ENTRYPOINT ["vllm", "serve"]

@@ -14,7 +14,7 @@ from pathlib import Path
 from vllm_images import debian, host_apt, paths, ui
 from vllm_images.engine import ARCH_NAMES, Engine, connect
 from vllm_images.network import Network
-from vllm_tools.build.index import sha256
+from vllm_tools.spec.wheels import sha256
 
 REPOSITORY = "vllm-images-base"
 # Debian 13's release day. File times are clamped to it, so equal packages give an equal image ID.

@@ -2,107 +2,56 @@
 
 import shutil
 import time
-from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-import httpx
-
-from vllm_images import downloads, offline, ui
 from vllm_images import model as models
+from vllm_images import offline, ui
 from vllm_images.build import buildx, run_target, with_base
 from vllm_images.build.recipe import Recipe, make_recipe
 from vllm_images.build.request import Request, dockerfile_default
 from vllm_images.engine import ARCH_NAMES, Engine, connect
 from vllm_images.network import host_network
 from vllm_images.paths import CONTEXT
-from vllm_tools.advice import network_error
-from vllm_tools.build.index import file_name, hashed_links, sha256
 from vllm_tools.errors import ToolError
-from vllm_tools.plan.slices import later_slice, runtime_slices
-from vllm_tools.plan.wheelhouse import usable_files
+from vllm_tools.plan.slices import added_slices, later_slice, runtime_slices, vllm_slices
 from vllm_tools.spec.debian import listed_packages
 from vllm_tools.spec.requirements import Pin, read_lock
+from vllm_tools.spec.wheels import sha256
 
 MARKER = ".vllm-images-fetch"
 DEBIAN_LISTS = CONTEXT / "requirements/debian"
 
 
-@dataclass(frozen=True)
-class Downloader:
-    client: httpx.Client
-    index: str
-    folder: Path
-    arch: str
-
-    def candidates(self, pin: Pin, filename: str | None) -> list[str]:
-        """URLs of the pin's files that the image can use: wheels from the best fit down, then the sdist."""
-        if pin.origin == "url":
-            return [pin.url]
-        page = downloads.page(self.client, f"{pin.url or self.index}/{pin.name}/")
-        files = hashed_links(str(page.url), page.text)
-        if filename:
-            return [url for name, url in files.items() if name == filename]
-        return [files[name] for name in usable_files(files, pin.version, self.arch)]
-
-    def download(self, url: str, hashes: Collection[str]) -> bool:
-        target = self.folder / file_name(url)
-        downloads.save(self.client, url, target)
-        if hashes and sha256(target) not in hashes:
-            target.unlink()
-        return target.exists()
-
-    def get(self, pin: Pin, filename: str | None) -> None:
-        if not any(self.download(url, pin.hashes) for url in self.candidates(pin, filename)):
-            raise network_error(
-                f"{pin.url or self.index} has no file of {pin.name} {pin.version} with a hash that the lock names.",
-                "hash-mismatch",
-            )
-
-
-def _wanted(recipe: Recipe) -> list[tuple[Pin, str | None]]:
-    """Each pin, with its file's name where the lock has one."""
-    choices, targets = recipe.choices, recipe.request.targets
-    pins = [pin for part in runtime_slices(choices, recipe.hosts).values() for pin in part]
+def _wanted(recipe: Recipe) -> list[Pin]:
+    choices, targets = recipe.choices, set(recipe.request.targets)
+    groups = (
+        runtime_slices(choices, recipe.hosts) | vllm_slices(choices, recipe.hosts) | added_slices(choices)
+    )
+    pins = [pin for group in groups.values() for pin in group]
     pins += read_lock(CONTEXT / "requirements/uv.txt", choices.arch).values()
-    for lock, users in (("test.txt", {"vllm-test", "vllm-dev"}), ("dev.txt", {"vllm-dev"})):
-        if users & set(targets):
-            pins += [pin for pin in later_slice(choices, choices.lock_folder / lock) if pin.name != "triton"]
-    added = choices.additions
-    pins += [*added.pins.values(), *(pin for tools in added.build_tools.values() for pin in tools)]
-    by_url = {name: local for name, local in added.local.items() if "://" in local.source}
+    for lock, users in (("test", {"vllm-test", "vllm-dev"}), ("dev", {"vllm-dev"})):
+        pins += [pin for pin in later_slice(choices, lock) if users & targets and pin.name != "triton"]
+    by_url = {name: local for name, local in choices.additions.local.items() if "://" in local.source}
     pins += [Pin(name, local.version, (local.sha256,), "url", local.source) for name, local in by_url.items()]
-    release = choices.release
-    named = [release["sdist"]]
-    if choices.vllm_origin == "index":
-        index = f"{recipe.hosts['VLLM_INDEX']}/{release['release']}/cpu"
-        pins.append(Pin("vllm", choices.vllm_version, (), "index", index))
-    elif choices.vllm_origin == "pypi":
-        named.append(release["wheels"][choices.arch])
-    wanted: list[tuple[Pin, str | None]] = [
-        (pin, None) for pin in dict.fromkeys(pins) if pin.origin != "wheelhouse"
-    ]
-    return wanted + [(Pin("vllm", release["release"], (file["sha256"],)), file["filename"]) for file in named]
+    return [pin for pin in dict.fromkeys(pins) if pin.origin != "wheelhouse"]
 
 
 def _fetch_wheels(recipe: Recipe, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     present = {sha256(path): path for path in folder.iterdir() if path.suffix != ".part"}
     wanted = _wanted(recipe)
-    locked = {digest for pin, _ in wanted for digest in pin.hashes}
+    locked = {digest for pin in wanted for digest in pin.hashes}
     # What is left of an earlier lock must not stand beside the new files. A file with no known hash is fetched anew.
     for digest in present.keys() - locked:
         present[digest].unlink()
-    missing = [(pin, name) for pin, name in wanted if not present.keys() & set(pin.hashes)]
-    with (
-        ui.step(f"Downloading {len(missing)} of {len(wanted)} Python files"),
-        recipe.network.client() as client,
-    ):
-        downloader = Downloader(client, recipe.network.index_url, folder, recipe.choices.arch)
+    missing = [pin for pin in wanted if not present.keys() & set(pin.hashes)]
+    downloader = recipe.network.downloader
+    with ui.step(f"Downloading {len(missing)} of {len(wanted)} Python files"):
         pool = ThreadPoolExecutor(4)
         try:
-            list(pool.map(lambda item: downloader.get(*item), missing))
+            list(pool.map(lambda pin: downloader.get(pin, recipe.choices.arch, folder), missing))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 

@@ -16,7 +16,6 @@ from vllm_images.credentials import redact
 from vllm_images.engine import Engine
 from vllm_images.image_file import files
 from vllm_images.network import Network
-from vllm_tools.build.index import sha256
 from vllm_tools.errors import ToolError
 from vllm_tools.launcher.arguments import without
 from vllm_tools.launcher.image_model import is_meant
@@ -27,6 +26,7 @@ from vllm_tools.model.folder import all_files, chosen_files
 from vllm_tools.model.selection import listing
 from vllm_tools.model.wanted import Wanted, wanted
 from vllm_tools.spec.options import HUB_VARIABLES
+from vllm_tools.spec.wheels import sha256
 
 # The answer for each endpoint, model and token. Locking and building both need it, and should ask and warn once.
 _rejected: dict[tuple[str | None, str, str | None], bool] = {}

@@ -20,6 +20,7 @@ from pip._internal.models.index import PyPI
 from vllm_images import host_apt, paths, ui
 from vllm_images.credentials import Logins, netrc_text, parse_netrc, read_netrc, redact, split_login
 from vllm_tools.advice import classify, network_error
+from vllm_tools.download import Downloader
 from vllm_tools.errors import ToolError
 from vllm_tools.spec import secrets
 
@@ -58,6 +59,10 @@ class Network:
     def loopback_proxies(self) -> list[str]:
         """The proxy variables that name this machine's loopback, which a container on a bridge cannot reach."""
         return [name for name in _proxies(self.proxy_variables) if on_loopback(os.environ.get(name, ""))]
+
+    @property
+    def downloader(self) -> Downloader:
+        return Downloader(self.index_url, self.ca_file, self.logins)
 
     def client(self) -> httpx.Client:
         try:

@@ -125,16 +125,22 @@ def test_the_exported_wheel_serves_a_later_build(export, tiny, containers, tmp_p
 
 @slow
 @pytest.mark.parametrize(
-    ("change", "expected"),
+    ("change", "expected", "gpus"),
     [
-        (("csrc/spinloop.cpp", "1", "2"), "Compiled: spinloop."),
-        (("csrc/other_gpu.cu", "only", "just"), "Without effect: no extension reads csrc/other_gpu.cu"),
+        (("csrc/spinloop.cpp", "1", "2"), "Compiled: spinloop.", []),
+        (
+            ("csrc/other_gpu.cu", "only", "just"),
+            "Without effect: no extension reads csrc/other_gpu.cu",
+            ["9.0a"],
+        ),
     ],
 )
-def test_a_change_to_no_gpu_code_binds_the_wheel_to_no_gpu(export, tmp_path, change, expected):
+def test_a_wheel_is_bound_to_its_gpus_unless_the_change_holds_on_all(
+    export, tmp_path, change, expected, gpus
+):
     said = succeeds(export("--gpu", "h100", "--patch", patch(tmp_path, *change)))
     assert expected in said
-    assert exported(tmp_path)[1].gpus == []
+    assert exported(tmp_path)[1].gpus == gpus
 
 
 def test_one_of_vllms_real_files_compiles(same_choices, containers, tmp_path):

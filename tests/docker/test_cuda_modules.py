@@ -109,5 +109,5 @@ def test_the_layer_is_small_and_a_python_patch_keeps_it(
     options = [*same_choices, "--gpu", "h100", "--patch", tmp_path / "fix.patch", "--verbose"]
     succeeds(done := vllm_images("build", *options, "--tag", builds.new_tag(containers)))
     log = done.stdout + done.stderr
-    assert "/step/compile-flashinfer" in log
+    assert "/step/compile_flashinfer" in log
     assert "compiling for" not in log

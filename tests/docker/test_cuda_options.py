@@ -8,7 +8,7 @@ from support import builds
 from support.command import fails, succeeds, vllm_images
 from support.loopback import answering
 from support.wheels import make_wheel
-from vllm_tools.build.index import sha256
+from vllm_tools.spec.wheels import sha256
 
 pytestmark = pytest.mark.cuda
 

@@ -83,7 +83,7 @@ def test_a_private_pypi_with_a_login_serves_the_whole_build(folder, hosts, engin
         fetched = {
             request.path.split("-")[0] for request in index.requests if request.headers.get("Authorization")
         }
-    assert {"/uv", "/vllm", "/packaging"} <= fetched  # by pip, by our own downloader and by uv
+    assert {"/uv", "/vllm", "/packaging"} <= fetched
     assert "ss-9c1d" not in said + engine.run("history", "--no-trunc", tag).stdout + str(
         engine.inspect_image(tag)
     )
@@ -100,3 +100,16 @@ def test_a_file_that_is_not_in_the_manifest_is_not_used(folder, containers, tmp_
     )
     image = builds.build(containers, "--sources", "auto", "--offline", copy)
     assert builds.installed(containers, image)["vllm"] == "0.35.0+cpu"
+
+
+def test_a_folder_without_an_optional_debian_package_builds_and_says_so(folder, client, containers, tmp_path):
+    """The first release fetched none of the optional ones."""
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    manifest = json.loads((copy / "manifest.json").read_text())
+    manifest["debian_packages"].remove("jq")
+    (copy / "manifest.json").write_text(json.dumps(manifest, indent=1))
+    tag = builds.new_tag(containers)
+    said = succeeds(vllm_images("build", "--sources", "auto", "--offline", copy, "--tag", tag))
+    assert client.images.get(tag).labels["vllm-images.debian-left-out"] == "jq"
+    assert "Missing: jq, which the offline folder lacks" in said
+    assert containers.run(tag, ["sh", "-c", "command -v jq"]).code

@@ -15,12 +15,13 @@ import pytest
 from support import builds
 from support.command import command_line, fails, succeeds, vllm_images
 from support.containers import free_port
+from support.index import serve_index
 from support.self_signed import write_certificate
 from support.stand_ins import RELEASE, TRITON_FILES, stand_in_triton, upstream_hosts
 from support.wheels import make_wheel
 from vllm_images.build.request import dockerfile
 from vllm_images.network import host_network
-from vllm_tools.build.index import sha256
+from vllm_tools.spec.wheels import sha256
 
 pytestmark = pytest.mark.cpu
 
@@ -94,7 +95,7 @@ def test_without_stripping_the_generic_triton_wins_and_the_gate_stops_the_build(
     done = builds.run_docker(engine, command)
     assert done.returncode != 0
     assert "- triton==3.8.1+cpu" in done.stderr
-    assert "+ triton==3.8.0\n" in done.stderr
+    assert "+ triton==3.8.0 " in done.stderr
     assert "triton-cpu was asked for and is not what is installed" in done.stderr
     assert engine.inspect_image(tag) is None
 
@@ -186,7 +187,7 @@ def test_an_interrupted_build_keeps_the_last_image_and_resumes(
     with subprocess.Popen(command_line(*options), env=environment, stderr=subprocess.PIPE, text=True) as run:
         assert any(f"+ {tag}==1" in line for line in run.stderr)
         # On to a step after the wheel's own, and before the gate.
-        assert any("[openai-files " in line and "COPY" in line for line in run.stderr)
+        assert any("[vllm-openai " in line and "COPY" in line for line in run.stderr)
         run.send_signal(signal.SIGTERM)
         assert "Traceback" not in run.stderr.read()
     assert run.returncode == 128 + signal.SIGTERM
@@ -200,7 +201,30 @@ def test_with_adds_a_package_under_the_pins_and_refuses_to_move_one(hosts, conta
     image = builds.build(containers, "--with", "six>=1.16; python_version > '3'", env=hosts.environment)
     assert "six" in builds.installed(containers, image)
     message = fails(vllm_images("build", "--tag", image, "--with", "packaging==23.2", env=hosts.environment))
-    assert f"vllm-images lock {RELEASE} --upgrade-package packaging==23.2" in message
+    assert all(words in message for words in ("packaging==23.2", "image file", "code: addition-refused"))
+
+
+@pytest.mark.slow
+def test_with_builds_an_sdist_and_takes_the_images_torch_and_vllm(hosts, containers, tmp_path):
+    plugin = make_wheel(
+        tmp_path, "plugin", "1", {"plugin.py": ""}, ["torch", "vllm", "triton", "docopt==0.6.2"]
+    )
+    with serve_index(tmp_path) as index:
+        wanted = (f"plugin @ {index.root}/{plugin.name}", "iniconfig==2.0.0")
+        options = ("--target=vllm-test", *(f"--with={each}" for each in wanted))
+        versions = builds.installed(containers, builds.build(containers, *options, env=hosts.environment))
+    assert (versions["plugin"], versions["docopt"], versions["iniconfig"]) == ("1", "0.6.2", "2.0.0")
+    assert all(versions[name].endswith("+cpu") for name in ("torch", "vllm", "triton"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("requirement", "cause"),
+    [("vllm[audio]", "the extra audio of vllm"), ("torch<2", "torch<2"), ("cupy-cuda13x[ctk]", "would add")],
+)
+def test_with_refuses_what_would_change_a_protected_package(requirement, cause, hosts, containers):
+    options = ("--tag", builds.new_tag(containers), "--with", requirement)
+    assert cause in fails(vllm_images("build", *options, env=hosts.environment))
 
 
 @pytest.mark.slow
@@ -213,5 +237,5 @@ def test_the_bare_dockerfile_picks_its_defaults_for_pypi(engine, containers):
             engine, [*(word for word in command if not word.startswith(chosen)), "--target=plan"]
         )
     )
-    facts = json.loads(containers.run(tag, ["cat", "/plan/image.json"]).stdout)
+    facts = json.loads(containers.run(tag, ["cat", "/plan/tools/image.json"]).stdout)
     assert (facts["release"], facts["triton_cpu"], len(facts["cpu_isa"])) == ("0.33.0", False, 3)

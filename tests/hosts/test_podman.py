@@ -106,15 +106,13 @@ def test_the_cuda_image_keeps_its_health_check(podman, cuda):
 
 
 @pytest.mark.slow
-def test_the_documented_line_gives_the_new_image_where_the_cache_gives_the_old(podman, cpu, tmp_path):
-    """If the cached build starts to give the new image, Buildah has been fixed, and the page needs an update."""
-
+def test_a_rebuild_gives_the_new_image_or_fails(podman, cpu, tmp_path):
     def built_with(answer, without=None):
         make_wheel(tmp_path, "plugin", "1.0", {"plugin.py": f"print({answer!r})\n"})
         podman.upload(tmp_path, "vllm-images/wheels")
-        succeeds(build(podman, ".* wheelhouse=", cpu, without=without))
-        return podman.output("podman", "run", "--rm", "vllm-openai:cpu", "python", "-m", "plugin")
+        return build(podman, ".* wheelhouse=", cpu, without=without)
 
-    assert built_with("old") == "old"
-    assert built_with("new", without="--no-cache") == "old"
-    assert built_with("new") == "new"
+    for answer in ("old", "new"):
+        assert "add --layers=false" in fails(built_with(answer, without="--layers=false"))
+        succeeds(built_with(answer))
+        assert podman.output("podman", "run", "--rm", "vllm-openai:cpu", "python", "-m", "plugin") == answer

@@ -20,7 +20,7 @@ def layers(engine, image):
 
 
 def digests_through(engine, image, name):
-    """Those of the layers up to the one that installs the slice `name`."""
+    """Those of the layers up to the one that installs the group `name`."""
     found = layers(engine, image)
     (count,) = (number for number, layer in enumerate(found, 1) if f"/step/install {name} " in layer.step)
     return [layer.digest for layer in found[:count]]

@@ -17,9 +17,9 @@ from support.index import serve_index
 from support.shared_objects import shared_object
 from support.wheels import make_wheel
 from vllm_images.paths import CONTEXT
-from vllm_tools.build.index import sha256
 from vllm_tools.spec.devices import TORCH_FAMILY
 from vllm_tools.spec.requirements import read_lock
+from vllm_tools.spec.wheels import sha256
 
 RELEASE = "0.35.0"
 REAL_LOCKS = CONTEXT / "requirements" / RELEASE

@@ -98,12 +98,12 @@ class Scratch:
             json.dumps(facts | {"left_out": {"openai-harmony": "overwrites oss-harmony"}})
         )
 
-    def image(self, later=()):
-        return Image(self.python, self.site, self.lock, read_facts(self.image_json), list(later))
+    def image(self):
+        return Image(self.python, self.site, self.lock, read_facts(self.image_json))
 
-    def add(self, *requirements, files=(), later=(), **options):
+    def add(self, *requirements, files=(), **options):
         request = Request(list(requirements), list(files), **options)
-        return {pin.name: pin.version for pin in add(request, self.image(later))}
+        return {pin.name: pin.version for pin in add(request, self.image())}
 
     def uv(self, *arguments):
         """A change that vllm-add does not know of."""
@@ -236,24 +236,9 @@ def test_a_left_out_package_is_refused_with_its_reason(image):
 
 def test_triton_cpu_satisfies_a_need_for_triton_and_the_generic_wheel_never_does(image, tmp_path):
     assert image.add("kernels") == {"kernels": "1.0"}
-    error = Scratch(tmp_path / "bare", without=["triton"]).refusal("kernels", later=[Pin("triton", "3.8.0")])
+    error = Scratch(tmp_path / "bare", without=["triton"]).refusal("kernels")
     assert "kernels 1.0 -> triton 3.8.0" in error.cause
     assert "--wheelhouse" in error.fix
-
-
-def test_before_vllm_is_installed_it_counts_as_present_and_later_pins_hold(tmp_path):
-    image, later = Scratch(tmp_path, without=["vllm"]), [Pin("leaf", "1.0")]
-    assert "--upgrade-package leaf==2.0" in image.refusal("leaf>=2", later=later).fix
-    assert "--extra" in image.refusal("vllm[audio]").fix
-    assert image.add("plugin", later=later) == {"leaf": "1.0", "plugin": "1.0"}
-
-
-def test_a_build_counts_the_pip_of_its_last_layer(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "vllm_tools.add.image.PIP_WHEELS", make_wheel(tmp_path / "debian", "pip", "25.1").parent
-    )
-    tool = make_wheel(tmp_path, "tool", "1.0", requires=["pip>=22"])
-    assert Scratch(tmp_path / "build", without=["vllm"]).add(str(tool)) == {"tool": "1.0"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -451,12 +436,8 @@ def test_the_switch_is_recorded_and_named(image, monkeypatch):
     assert [finding.check for finding in image.faults("warning")] == ["lock", "dependencies"]
 
 
-def test_a_wheel_of_nvidias_is_added_only_on_purpose(image, tmp_path, monkeypatch):
+def test_a_wheel_of_nvidias_is_added_only_on_purpose(image, monkeypatch):
     assert "boost 1.0 -> nvidia-nccl-cu12 1.0" in image.refusal("boost").cause
-    in_a_build = Scratch(tmp_path / "build", without=["vllm"])
-    assert "name" in in_a_build.refusal("boost").fix
-    assert len(in_a_build.add("boost", "nvidia-nccl-cu12")) == 2
-    assert changes.read_changes(in_a_build.lock) == {}
     monkeypatch.setenv("UNPROTECT", "nvidia-nccl-cu12")
     assert len(image.add("boost")) == 2
     assert image.faults() == []

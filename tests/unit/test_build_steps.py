@@ -5,13 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.wheels import make_wheel
 from vllm_images import build
 from vllm_images.build import buildx
 from vllm_images.build.request import Request
 from vllm_images.network import Network
 from vllm_tools.errors import ToolError
-from vllm_tools.plan import wheelhouse
 
 
 @pytest.fixture
@@ -34,14 +32,6 @@ def engine(monkeypatch, tmp_path):
     monkeypatch.setattr(build, "run_target", run_target)
     monkeypatch.setattr(buildx, "inspect_builder", lambda *_: buildx.Builder())
     return engine
-
-
-def test_a_wheelhouse_is_hashed_once(engine, monkeypatch, tmp_path):
-    wheel = make_wheel(tmp_path / "wheels", "plugin", "1")
-    hashed = []
-    monkeypatch.setattr(wheelhouse, "sha256", lambda path: hashed.append(path) or "0" * 64)
-    build.build(Request(sources="upstream", wheelhouse=wheel.parent))
-    assert hashed == [wheel]
 
 
 def test_the_engine_decides_the_architecture(engine):

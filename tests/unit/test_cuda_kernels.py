@@ -10,8 +10,9 @@ from vllm_images.build.request import Request
 from vllm_images.network import Network
 from vllm_tools.errors import ToolError
 from vllm_tools.kernels.cmake import Unit
-from vllm_tools.kernels.cuda import cutlass, cutlass_step
+from vllm_tools.kernels.cuda import cutlass
 from vllm_tools.kernels.includes import files_read
+from vllm_tools.plan import cutlass as cutlass_step
 from vllm_tools.spec.options import settle
 from vllm_tools.wheel import external, tree
 

@@ -5,100 +5,101 @@ import re
 import pytest
 from typer.main import get_command
 
-from support import dockerfiles
-from vllm_images import cli, flags
+from support.dockerfiles import assigned, instructions, stages
+from vllm_images import cli
 from vllm_images.build import recipe, request
 from vllm_images.network import Network
 from vllm_images.paths import CONTEXT
 from vllm_tools.errors import ToolError
 from vllm_tools.plan.choices import choose
-from vllm_tools.plan.steps import DEVICE_STEPS, INSTALL, SHARED_STEPS, imported_files
+from vllm_tools.plan.steps import imported_files
 from vllm_tools.spec import options
 from vllm_tools.spec.devices import DEVICES, IMAGE_TARGETS, RELEASE, VARIANTS
-from vllm_tools.spec.options import Option, options_of, settle
+from vllm_tools.spec.options import options_of, settle
 from vllm_tools.spec.platform import MACHINES
+from vllm_tools.spec.version import VERSION
 
 devices = pytest.mark.parametrize("device", DEVICES)
 # Arguments that only steer the Dockerfile itself.
-INTERNAL = {"BUILDARCH", "DEVICE", "HOME_UNLESS_ROOT", "PYTHONPATH", "TARGETARCH"}
-
-
-def declared_in(lines):
-    return {word.partition("=")[0] for line in lines if line.startswith("ARG ") for word in line.split()[1:]}
+INTERNAL = {"BUILDARCH", "NOT_ROOT", "TARGETARCH", "USER_HOME"}
+DOWNLOADS = ("/step/download", "/step/model", "/step/apt.sh")
 
 
 @devices
 def test_the_dockerfile_has_exactly_the_declared_arguments_and_contexts(device):
-    found = {name for name in declared_in(dockerfiles.instructions(device)) if not name.startswith("NOT_")}
+    found = assigned("ARG", instructions(device)).keys()
     assert found - INTERNAL == {option.argument for option in options_of(device)} - {""}
-    assert {option.context for option in options_of(device)} - {""} <= dockerfiles.stages(device).keys()
+    assert {option.context for option in options_of(device)} - {""} <= stages(device).keys()
 
 
-@pytest.mark.parametrize("arch", MACHINES)
-@pytest.mark.parametrize("more", [{}, {"RELEASE": "1.2.3", "KERNELS": "compiled"}])
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.name)
-def test_the_dockerfile_has_the_declared_defaults(variant, more, arch):
-    given = {"SOURCES": variant.sources, "TARGETARCH": arch} | more
-    values = dockerfiles.global_arguments(variant.device, given)
-    settled = settle(variant.device, arch, given)
-    assert {name: values.get(name, "") for name in settled} == settled
+@pytest.mark.parametrize(
+    ("variant", "arch"),
+    [(each, arch) for each in VARIANTS for arch, machine in MACHINES.items() if machine in each.arches],
+)
+def test_the_dockerfile_has_the_declared_defaults(variant, arch):
+    by_name, lines = stages(variant.device), instructions(variant.device)
+    if variant.device == "cpu":
+        assert by_name[f"defaults..{variant.sources}"][0].split()[1] == f"defaults..{variant.kernels}"
+        assert by_name[f"kernels..{variant.sources}"][0].split()[1] == f"kernels..{variant.kernels}"
+        rows = [*by_name[f"sources..{variant.sources}-{arch}"], *by_name[f"defaults..{variant.kernels}"]]
+        lines = [*lines, *rows, f"ARG SOURCES={variant.sources}"]
+    defaults = {name: value for line in lines for name, value in assigned("ARG", [line]).items() if value}
+    defaults = {
+        name: defaults["RELEASE"] if value == "$RELEASE" else value for name, value in defaults.items()
+    }
+    settled = settle(variant.device, arch, {"SOURCES": variant.sources})
+    assert {name: defaults[name] for name in defaults.keys() - INTERNAL}.items() <= settled.items()
+    assert all(
+        option.argument in defaults for option in options_of(variant.device) if option.label and option.values
+    )
 
 
 @devices
 def test_the_plan_sees_every_argument_that_has_set_values(device):
     checked = {option.argument for option in options_of(device) if option.values}
-    assert checked <= declared_in(dockerfiles.stages(device)["plan"])
+    assert checked <= assigned("ARG", stages(device)["plan"]).keys()
 
 
 @devices
 @pytest.mark.parametrize("target", IMAGE_TARGETS)
 def test_each_target_has_the_declared_labels_and_ends_with_the_gate(device, target):
-    stage = dockerfiles.stages(device)[target]
-    labels = dict(word.split("=") for line in stage if line.startswith("LABEL ") for word in line.split()[1:])
-    fixed = {"vllm-images.device": device, "vllm-images.target": target, "vllm-images.sources": "pypi"}
-    labelled = [option for option in options_of(device) if option.label]
-    assert labels == fixed | {option.label: f"${option.argument}" for option in labelled}
-    assert {option.argument for option in labelled} <= declared_in(stage)
-    assert stage[-1] == f'RUN vllm-gate --device {device} --target {target} --vllm "$VLLM_VERSION"'
+    runtime, stage = stages(device)["runtime"], stages(device)[target]
+    fixed = {"device": device, "target": target, "sources": "pypi", "version": VERSION}
+    labels = {f"vllm-images.{name}": value for name, value in fixed.items()}
+    labels |= {option.label: f"${option.argument}" for option in options_of(device) if option.label}
+    assert assigned("LABEL", [*runtime, *stage]) == labels
+    assert (
+        stage[-1]
+        == f'RUN --network=none vllm-gate --device {device} --target {target} --vllm "$VLLM_VERSION"'
+    )
 
 
 @devices
-def test_the_dockerfile_runs_exactly_the_planned_steps(device):
-    steps = SHARED_STEPS | {name: DEVICE_STEPS[name] for name in DEVICES[device].steps}
-    steps |= dict.fromkeys([*DEVICES[device].layers, "wheelhouse", "extras", "test", "dev"], INSTALL)
-    text = "\n".join(dockerfiles.instructions(device))
-    run = dict(re.findall(r"source=/plan/([\w-]+),target=/step /step/(\S+)", text))
-    assert run.keys() == steps.keys()
-    for name, program in run.items():
-        assert program in (steps[name].program, *(file.rpartition("/")[2] for file in steps[name].files))
+def test_only_downloads_have_a_network_or_a_secret(device):
+    for line in (line for line in instructions(device) if line.startswith("RUN ")):
+        is_download = any(word in DOWNLOADS for word in line.split())
+        assert ("--network=none" not in line, "type=secret" in line) == (is_download, is_download), line
 
 
-def test_shared_sections_are_byte_identical():
-    def shared(device):
-        sections = re.split(r"^(?=# ---- )", request.dockerfile(device).read_text(), flags=re.MULTILINE)
-        return [section for section in sections if section.partition("\n")[0].endswith("(shared)")]
-
-    first, *others = map(shared, DEVICES)
-    assert len(first) > 5
-    for other in others:
-        assert other == first
+def test_each_step_is_one_module_of_its_name():
+    text = "\n".join(line for device in DEVICES for line in instructions(device) if line.startswith("RUN "))
+    modules = {path.stem for path in (CONTEXT / "tools/vllm_tools/steps").glob("[!_]*.py")}
+    assert set(re.findall(r" /step/(\w+)(?!\S)", text)) == modules
 
 
-@devices
-@pytest.mark.parametrize("wrong", ["auto", "true", "yesterday", "not/a-stage", ""])
-def test_no_value_makes_a_stage_an_image_to_pull(device, wrong):
-    stages = dockerfiles.stages(device)
-    for name in ("TARGETARCH", *(option.argument for option in options_of(device))):
-        values = dockerfiles.global_arguments(device, {"TARGETARCH": "amd64", name: wrong})
-        parents = {
-            dockerfiles.expand(body[0].split()[1], values) for key, body in stages.items() if key != "base"
-        }
-        assert parents <= {"scratch", *stages}, name
+def test_the_stages_that_no_device_shapes_are_the_same_in_both_files():
+    cpu, cuda = stages("cpu"), stages("cuda")
+    different = {name for name in cpu.keys() & cuda.keys() if cpu[name] != cuda[name]}
+    assert different == {
+        *("plan", "vllm-test-deps", "dependencies", "compiler", "compile", "kernels"),
+        *("packages", "runtime", "image-tools", *IMAGE_TARGETS),
+    }
 
 
-def test_an_install_step_holds_nothing_that_changes_often():
-    folders = {path.parent.name for path in imported_files(f"vllm_tools.{INSTALL.module}")}
-    assert folders == {"vllm_tools", "build"}
+@pytest.mark.parametrize("step", ["environment", "install"])
+def test_no_message_is_part_of_a_package_layer(step):
+    sources = [path for path in imported_files(step) if path.name != "errors.py"]
+    assert [path.name for path in sources if "ToolError" in path.read_text()] == []
 
 
 def test_the_bake_file_offers_the_declared_variants_and_arguments():
@@ -115,22 +116,6 @@ def test_the_bake_file_offers_the_declared_variants_and_arguments():
 def test_the_command_has_every_declared_flag():
     offered = {flag for parameter in get_command(cli.app).commands["build"].params for flag in parameter.opts}
     assert {option.flag.partition(" ")[0] for option in options.OPTIONS} - {""} <= offered
-
-
-def test_a_new_plain_option_needs_only_its_declaration(monkeypatch):
-    new = (*options.OPTIONS, Option("GREETING", flag="--greeting TEXT", default="hello", plain=True))
-    for module in (options, flags, request):
-        monkeypatch.setattr(module, "OPTIONS", new)
-    app = cli.typer.Typer(add_completion=False)
-    made = []
-
-    @app.command()
-    @flags.with_plain_options
-    def command(**more):
-        made.append(recipe.make_recipe(request.Request(device="cuda", more=more), Network(), "x86_64"))
-
-    app(["--greeting", "hi"], standalone_mode=False)
-    assert made[0].arguments["GREETING"] == made[0].choices.arguments["GREETING"] == "hi"
 
 
 def test_an_unknown_device_is_refused(tmp_path):

@@ -18,9 +18,9 @@ from support.wheels import make_wheel
 from vllm_images import offline
 from vllm_images.paths import CONTEXT
 from vllm_images.serve import DEFAULT_MODEL
-from vllm_tools.build.index import sha256
 from vllm_tools.launcher.arguments import parse
 from vllm_tools.spec.devices import IMAGE_TARGETS
+from vllm_tools.spec.wheels import sha256
 
 PATCH = "--- /dev/null\n+++ b/vllm/added.py\n@@ -0,0 +1 @@\n+pass\n"
 

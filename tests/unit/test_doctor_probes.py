@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from vllm_tools import cuda_home
 from vllm_tools.doctor.context import Context
 from vllm_tools.doctor.probes import cublas, libraries, mxfp4, nvcc, triton_backend, vllm_op
 from vllm_tools.doctor.probes.compiler import CompileError
+from vllm_tools.steps import cuda_home
 
 needs_gcc = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc"

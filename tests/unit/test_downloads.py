@@ -1,4 +1,4 @@
-"""A build's downloads and the command's own, against a server that misbehaves."""
+"""The downloader, against a server that misbehaves."""
 
 import hashlib
 import json
@@ -6,13 +6,15 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
-import httpx
 import pytest
 
+from support.index import serve_index
 from support.wheels import make_wheel
-from vllm_images import downloads
-from vllm_tools.build import index, network
+from vllm_tools.build import network
+from vllm_tools.download import Downloader, links
 from vllm_tools.errors import ToolError
+from vllm_tools.spec.requirements import Pin
+from vllm_tools.spec.wheels import sha256
 
 NAME = "thing-1-py3-none-any.whl"
 
@@ -26,7 +28,7 @@ def wheel(tmp_path):
 def server(wheel, monkeypatch):
     """Meets each request with the next of `faults`, and then with the wheel. `pauses` holds the client's."""
     served = SimpleNamespace(faults=[], pauses=[])
-    monkeypatch.setattr(index, "time", SimpleNamespace(sleep=served.pauses.append))
+    monkeypatch.setattr("vllm_tools.download.time", SimpleNamespace(sleep=served.pauses.append))
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -49,13 +51,9 @@ def server(wheel, monkeypatch):
         running.shutdown()
 
 
-@pytest.fixture(params=["build", "command"])
-def download(request, tmp_path):
-    def by_the_command(url):
-        with httpx.Client(trust_env=False) as client:
-            downloads.save(client, url, tmp_path / NAME)
-
-    return by_the_command if request.param == "command" else lambda url: index.download(url, tmp_path, None)
+@pytest.fixture
+def download(tmp_path):
+    return lambda url: Downloader().save(url, tmp_path)
 
 
 @pytest.mark.parametrize("fault", ["cut", "cut, with no length", 408, 429, 500, 503])
@@ -88,9 +86,9 @@ def test_a_lasting_fault_leaves_no_file(server, download, tmp_path, fault, code,
 def test_the_hash_that_an_index_offers_is_checked(server, download, wheel, tmp_path, kind):
     def link(content):
         page = f'<a href="{NAME}#{kind}={hashlib.new(kind, content).hexdigest()}">'
-        return index.hashed_links(server.url, page)[NAME]
+        return links(server.url, page)[NAME]
 
-    with pytest.raises(ToolError, match="the index has"):
+    with pytest.raises(ToolError, match="it should have"):
         download(link(b"another file"))
     assert not (tmp_path / NAME).exists()
     download(link(wheel))
@@ -102,9 +100,24 @@ def test_an_offline_folder_gives_only_what_its_manifest_lists(server, wheel, tmp
     stray = make_wheel(folder, "thing", "2")
     manifest = {"files": {f"wheels/{NAME}": hashlib.sha256(wheel).hexdigest()}}
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
-    for module in (index, network):
-        monkeypatch.setattr(module, "OFFLINE_WHEELS", folder)
-    assert list(index.list_files("", "thing")) == [NAME]
+    monkeypatch.setattr(network, "OFFLINE_WHEELS", folder)
+    downloader = Downloader(offline=network.offline_files())
+    with pytest.raises(ToolError, match="the offline folder has no file of thing 2"):
+        downloader.get(Pin("thing", "2"), "x86_64", tmp_path / "out")
     (folder / NAME).write_bytes(stray.read_bytes())
     with pytest.raises(ToolError, match="hash mismatch"):
-        index.download(server.url, tmp_path / "out", None)
+        downloader.get(Pin("thing", "1", origin="url", url=server.url), "x86_64", tmp_path / "out")
+
+
+@pytest.mark.parametrize("hashes", [True, False], ids=["offered", "not offered"])
+def test_the_best_file_that_the_lock_names_is_taken(tmp_path, hashes):
+    plain = make_wheel(tmp_path / "index", "thing", "1")
+    make_wheel(tmp_path / "index", "thing", "1", {"a.py": ""}, tag="cp313-cp313-manylinux_2_28_x86_64")
+    with serve_index(tmp_path / "index", hashes) as index:
+        path, pin = Downloader(str(index)).get(
+            Pin("thing", "1", [sha256(plain), "0" * 64]), "x86_64", tmp_path / "a"
+        )
+        assert (list(path.parent.iterdir()), pin.hashes) == ([tmp_path / "a" / plain.name], (sha256(plain),))
+        with pytest.raises(ToolError, match="hash mismatch for thing 1"):
+            Downloader(str(index)).get(Pin("thing", "1", ["0" * 64]), "x86_64", tmp_path / "b")
+    assert list(tmp_path.glob("b/*")) == []

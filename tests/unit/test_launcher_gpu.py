@@ -13,10 +13,11 @@ from vllm_tools.doctor.context import Context
 from vllm_tools.doctor.probes import PROBES, sampler
 from vllm_tools.doctor.runner import run_probes
 from vllm_tools.errors import ToolError
-from vllm_tools.gpu import compat, compat_step, driver, environment
+from vllm_tools.gpu import compat, driver, environment
 from vllm_tools.kernels import record
 from vllm_tools.launcher import check_gpu
 from vllm_tools.launcher.findings import GIB
+from vllm_tools.plan import cuda_compat as compat_step
 
 ON = {"VLLM_ENABLE_CUDA_COMPATIBILITY": "1"}
 H100, RTX_5090 = {"STAND_IN_GPU": "90"}, {"STAND_IN_GPU": "120"}

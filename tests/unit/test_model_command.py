@@ -18,8 +18,8 @@ from vllm_images.image_file import model as image_files
 from vllm_images.image_file import model_table
 from vllm_images.network import Network
 from vllm_images.paths import CONTEXT
-from vllm_tools.build.index import sha256
 from vllm_tools.model import lock
+from vllm_tools.spec.wheels import sha256
 
 
 @pytest.fixture

@@ -9,11 +9,12 @@ import pytest
 
 from support import tiny_model
 from vllm_tools.errors import ToolError
-from vllm_tools.model import WEIGHT_LAYERS, lock, step
+from vllm_tools.model import WEIGHT_LAYERS, lock
 from vllm_tools.model.folder import chosen_files
 from vllm_tools.model.selection import select
 from vllm_tools.model.wanted import Wanted, wanted
 from vllm_tools.plan.model import model_input
+from vllm_tools.steps import model as step
 
 INDEX = "model.safetensors.index.json"
 SHARDS = "model-00001-of-00002.safetensors model-00002-of-00002.safetensors"

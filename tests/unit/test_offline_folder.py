@@ -3,7 +3,6 @@
 import json
 from types import SimpleNamespace
 
-import httpx
 import pytest
 from typer.testing import CliRunner
 
@@ -14,8 +13,9 @@ from support.wheels import make_wheel
 from vllm_images import cli, fetch, offline, state
 from vllm_images.build.request import Request
 from vllm_images.network import Network
-from vllm_tools.build.index import sha256
+from vllm_tools.download import Downloader
 from vllm_tools.spec.requirements import Pin
+from vllm_tools.spec.wheels import sha256
 
 CUDA = ("--device", "cuda")
 
@@ -118,10 +118,8 @@ def test_an_sdist_is_found_however_its_version_is_spelled(tmp_path):
     sdist = tmp_path / "index/words-2024.01.05.tar.gz"
     sdist.parent.mkdir()
     sdist.write_text("source")
-    with serve_index(sdist.parent) as url, httpx.Client(trust_env=False) as client:
-        fetch.Downloader(client, url, tmp_path, "x86_64").get(
-            Pin("words", "2024.1.5", (sha256(sdist),)), None
-        )
+    with serve_index(sdist.parent) as url:
+        Downloader(str(url)).get(Pin("words", "2024.1.5", (sha256(sdist),)), "x86_64", tmp_path)
     assert (tmp_path / sdist.name).read_text() == "source"
 
 

@@ -82,7 +82,7 @@ def test_a_wheelhouse_wheel_replaces_its_entry_or_adds_one(plan, tmp_path):
         "pytest": "wheelhouse",
         "our-plugin": "wheelhouse",
     }
-    assert "pytest" not in names(later_slice(choices, choices.lock_folder / "test.txt"))
+    assert "pytest" not in names(later_slice(choices, "test"))
 
 
 @pytest.mark.parametrize(

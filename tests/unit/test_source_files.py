@@ -11,10 +11,11 @@ from vllm_images import state
 from vllm_images.build import contexts
 from vllm_images.image_file.files import copy_project
 from vllm_tools.errors import ToolError
-from vllm_tools.wheel import source
+from vllm_tools.steps import patch as source
 from vllm_tools.wheel.checkout import Checkout
 
 RELEASE = {
+    "setup.py": "a\n",
     ".gitignore": "/vllm/_version.py\n*_hip*\n*.log\nscratch/\n",
     "vllm/__init__.py": "",
     "vllm/rdna_hip.py": "tracked, although a rule ignores it",
@@ -151,6 +152,7 @@ def check(tmp_path, origin="pypi", edited=None, patched=None):
         {"patched": "rust/main.rs"},
         {"patched": "rust/build.rs"},
         {"patched": "csrc/new.cpp"},
+        {"patched": "setup.py"},
         {"patched": "csrc/main.cpp", "origin": "wheelhouse"},
         {"patched": "rust/main.rs", "origin": "wheelhouse"},
     ],

@@ -2,7 +2,7 @@
 # Runs apt with a build's mirrors, CA and credentials, and leaves none of them in the layer.
 #
 #   apt.sh install LIST            upgrade the system and install the packages in LIST
-#   apt.sh source PACKAGE DIR      put the installed version's upstream source archive into DIR
+#   apt.sh source DIR PACKAGE      put the package's upstream source archive into DIR
 #   apt.sh download DIR PACKAGE... save the newest versions of these packages, and what they need, into DIR
 #   apt.sh add DIR PACKAGE...      install what `download` has saved, with no network
 #   apt.sh fetch DIR PACKAGE LIST...   save all that the others need into DIR, for /offline/debian
@@ -24,7 +24,6 @@ apt() {
     )
     if [[ -f /run/secrets/ca ]]; then options+=(-o Acquire::https::CaInfo="$work/ca.pem"); fi
     if [[ -f /run/secrets/netrc ]]; then options+=(-o Dir::Etc::netrc="$work/netrc"); fi
-    if [[ -d $offline ]]; then options+=(--no-download); fi
     apt-get --yes --quiet "${options[@]}" "$@"
 }
 
@@ -49,23 +48,20 @@ link_offline_files() {
     done
 }
 
-# Start from the base's own sources, and swap in the mirrors that were asked for.
+# Start from the base's own sources, swap in the mirrors that were asked for, and add the fixes if it lacks them.
 write_sources() {
     local line mirror
-    for mirror in "${DEBIAN_MIRROR:-}" "${DEBIAN_SECURITY_MIRROR:-}"; do
-        if [[ $mirror == *://*[@?]* ]]; then
-            echo "error: a Debian mirror's URL holds credentials, which would be stored in the image's history" >&2
-            echo "code: credentials-in-argument" >&2
-            echo "fix: take them out of the URL and pass them as a netrc file: --secret id=netrc,src=FILE" >&2
-            exit 1
-        fi
-    done
     # shellcheck disable=SC2016
     apt-get -o Dir::Cache="$work" indextargets --no-release-info --format '$(REPO_URI) $(RELEASE) $(COMPONENT)' 'Created-By: Packages' |
         sort -u | while read -r -a line; do
             if [[ ${line[1]} == *-security ]]; then mirror=${DEBIAN_SECURITY_MIRROR:-}; else mirror=${DEBIAN_MIRROR:-}; fi
             for type in "$@"; do echo "$type ${mirror:-${line[0]}} ${line[1]} ${line[2]}"; done
         done > "$work/sources/debian.list"
+    if [[ -n ${DEBIAN_SECURITY_MIRROR:-} ]] && ! grep -q -e '-security ' "$work/sources/debian.list"; then
+        # shellcheck disable=SC1091
+        line=("$DEBIAN_SECURITY_MIRROR" "$(. /etc/os-release && echo "$VERSION_CODENAME-security")" main)
+        for type in "$@"; do echo "$type ${line[*]}"; done >> "$work/sources/debian.list"
+    fi
 }
 
 prepare() {
@@ -85,11 +81,12 @@ prepare() {
     apt update --error-on=any
 }
 
-download_source() { (mkdir -p "$2" && cd "$2" && apt source --download-only "$1"); }
+download_source() { (mkdir -p "$1" && cd "$1" && apt source --download-only "$2"); }
 
 save_downloads() {
-    rm -r "$work"/{lists,archives}/{partial,lock}
-    cp -r "$work"/{lists,archives,sources} "$1"
+    rm -rf "$work"/{lists,archives}/{partial,lock}
+    mkdir -p "$1"
+    cp -rL "$work"/{lists,archives,sources} "$1"
 }
 
 tidy() {
@@ -102,35 +99,37 @@ case $1 in
 install)
     prepare deb
     mapfile -t wanted < <(packages "$2")
+    if [[ -d $offline ]]; then wanted+=(--no-download); fi
     apt upgrade "${wanted[@]}"
     tidy
     ;;
 download)
-    if [[ ! -d $offline ]]; then
-        prepare deb
+    prepare deb
+    if [[ -d $offline ]]; then
+        # With no archives at hand, apt lists the ones that it needs.
+        mv "$work/archives" "$work/offered"
+        mkdir -p "$work/archives/partial"
+        apt install --no-remove --print-uris "${@:3}" | sed -n "s/^'[^']*' \([^ ]*\) .*/\1/p" |
+            while read -r name; do cp "$work/offered/$name" "$work/archives"; done
+    else
         apt install --no-remove --download-only "${@:3}"
-        save_downloads "$2"
     fi
+    save_downloads "$2"
     ;;
 add)
-    if [[ -d $offline ]]; then link_offline_files; else cp -rs "$2"/{lists,archives,sources} "$work"; fi
+    cp -rs "$2"/{lists,archives,sources} "$work"
     apt install --no-remove --no-download "${@:3}"
     tidy
     ;;
 source)
-    if [[ -d $offline ]]; then
-        link_offline_files
-        cp -rL "$work/source" "$3"
-    else
-        prepare deb deb-src
-        download_source "$(dpkg-query --show --showformat '${source:Package}=${source:Version}' "$2")" "$3"
-    fi
+    prepare deb deb-src
+    if [[ -d $offline ]]; then cp -rL "$work/source" "$2"; else download_source "$2" "$3"; fi
     ;;
 fetch)
     prepare deb deb-src
     mapfile -t wanted < <(packages "${@:4}" && tr ', ' '\n' <<< "${APT:-}" | sed '/^$/d; s/>=.*//')
     apt upgrade --download-only "${wanted[@]}"
-    download_source "$3" "$2/source"
+    download_source "$2/source" "$3"
     save_downloads "$2"
     ;;
 esac

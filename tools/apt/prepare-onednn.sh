@@ -4,10 +4,9 @@
 set -euo pipefail
 here=$(dirname "$0")
 
-if [[ -f /onednn/CMakeLists.txt ]]; then exec cp -r /onednn /opt/onednn; fi
-"$here/apt.sh" source libdnnl-dev /tmp/onednn
+if [[ -d $here/onednn ]]; then exec cp -r "$here/onednn" /opt/onednn; fi
 mkdir -p /opt/onednn/{include,lib}
-tar -xf /tmp/onednn/*.orig.tar.* -C /opt/onednn --strip-components=1 --no-same-owner \
+tar -xf "$here"/source/*.orig.tar.* -C /opt/onednn --strip-components=1 --no-same-owner \
     --wildcards --no-wildcards-match-slash '*/LICENSE' '*/src'
 cp -r /usr/include/dnnl* /usr/include/oneapi /opt/onednn/include
 soname=$(objdump -p /usr/lib/*/libdnnl.so | awk '$1 == "SONAME" { print $2 }')

@@ -61,11 +61,13 @@ class Log:
 def _title(header: str) -> str:
     if not (stage := re.match(r"\[(?:\S+/\S+ )?([\w-]+) +\d+/\d+\] (\w+)", header)):
         return header[:60]
-    if "RUN vllm-gate" in header:
+    if " vllm-gate --device " in header:
         return "gate"
-    command = re.search(r" /step/([\w.-]+)(?: (install|\w[\w-]*$))?", header)
+    command = re.search(r" /step/([\w.-]+)(?: (\w[\w-]*))?", header)
     if command and command[1] == "apt.sh":
         return f"{stage[1]} (Debian packages)"
+    if command and command[1] == "download":
+        return f"download {stage[1].removesuffix('-files')}"
     return " ".join(filter(None, command.groups())) if command else stage[1]
 
 

@@ -18,7 +18,6 @@ from vllm_images.credentials import redact
 from vllm_images.engine import ARCH_NAMES, is_remote
 from vllm_images.image_file.check import stale
 from vllm_images.network import Network, require_http, split_credentials
-from vllm_tools.build.index import sha256
 from vllm_tools.changes import LABEL as OVERRIDES_LABEL
 from vllm_tools.errors import ToolError
 from vllm_tools.kernels import EXTENSIONS, native_isa
@@ -31,6 +30,7 @@ from vllm_tools.spec.devices import VARIANTS, device_named, one_of
 from vllm_tools.spec.gpus import wanted_gpus
 from vllm_tools.spec.options import OPTIONS, options_of, settle
 from vllm_tools.spec.platform import MACHINES
+from vllm_tools.spec.wheels import sha256
 
 # The mirrors that only some devices use, and the variables that are passed on as they are.
 HOSTS = {

@@ -34,7 +34,7 @@ def _with_options(request: Request, file: ImageFile) -> Request:
 def _dockerfile_with_variables(device: str, names: list[str]) -> Path:
     """buildx has no flag for a variable. Each value arrives as a build argument, and so is never parsed."""
     lines = "".join(f"ARG IMAGE_ENV_{name}\nENV {name}=$IMAGE_ENV_{name}\n" for name in names)
-    text = re.sub(r"^(?=RUN vllm-gate)", lines, dockerfile(device).read_text("utf-8"), flags=re.MULTILINE)
+    text = re.sub(r"^(?=RUN .*vllm-gate)", lines, dockerfile(device).read_text("utf-8"), flags=re.MULTILINE)
     return files.context({dockerfile(device).name: text.encode()}) / dockerfile(device).name
 
 

@@ -13,13 +13,13 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from vllm_images import downloads, paths, ui
+from vllm_images import paths, ui
 from vllm_images.image_file.model import ImageFile
 from vllm_images.network import Network
-from vllm_tools.build.index import file_name, sha256
 from vllm_tools.errors import ToolError
 from vllm_tools.plan.additions import Local
 from vllm_tools.spec.files import read_bytes
+from vllm_tools.spec.wheels import file_name, sha256
 from vllm_tools.wheel.checkout import Checkout
 from vllm_tools.wheel.tree import listed
 
@@ -33,8 +33,8 @@ def download(url: str, network: Network, digest: str = "") -> Path:
     if digest and (cached := root / digest / file_name(url)).is_file() and sha256(cached) == digest:
         return cached
     root.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=root) as scratch, network.client() as client:
-        downloads.save(client, url, draft := Path(scratch, file_name(url)))
+    with tempfile.TemporaryDirectory(dir=root) as scratch:
+        draft = network.downloader.save(url, Path(scratch))
         if (found := sha256(draft)) != (digest or found):
             raise ToolError(
                 f"{url} is no longer the file that was locked.",

@@ -9,12 +9,10 @@ from pathlib import Path, PurePosixPath
 import httpx
 from packaging.requirements import Requirement
 
-from vllm_images import downloads
 from vllm_images.network import Network, explain
-from vllm_tools.build.index import hashed_links
 from vllm_tools.errors import ToolError
-from vllm_tools.plan.wheelhouse import usable_files
 from vllm_tools.spec.files import parse_toml
+from vllm_tools.spec.requirements import Pin
 
 _DEFAULT_BUILD_TOOLS = ["setuptools>=40.8.0"]
 
@@ -53,10 +51,7 @@ def wheel_requirements(wheel: Path | io.BufferedIOBase) -> list[Requirement]:
 
 def file_url(network: Network, name: str, version: str, arch: str) -> str:
     """The file on the index that the image would install."""
-    with network.client() as client:
-        page = downloads.page(client, f"{network.index_url.rstrip('/')}/{name}/")
-    links = hashed_links(str(page.url), page.text)
-    return next((links[each] for each in usable_files(links, version, arch)), "")
+    return next(iter(network.downloader.candidates(Pin(name, version), arch)), "")
 
 
 def published_requirements(network: Network, name: str, version: str, arch: str) -> list[Requirement]:

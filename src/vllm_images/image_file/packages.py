@@ -9,8 +9,8 @@ from packaging.utils import parse_wheel_filename
 from vllm_images.image_file import files
 from vllm_images.image_file.wanted import Source, Wanted
 from vllm_images.lock.resolver import Resolver
-from vllm_tools.build.index import sha256
 from vllm_tools.plan.additions import Local
+from vllm_tools.spec.wheels import sha256
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from vllm_images.image_file.model import ImageFile
-from vllm_tools.build.index import file_name, sha256
-from vllm_tools.plan.wheelhouse import fit, read_wheelhouse
+from vllm_tools.plan.wheelhouse import read_wheelhouse
 from vllm_tools.spec.extras import lock_groups
 from vllm_tools.spec.files import read_bytes
 from vllm_tools.spec.platform import PYTHON_VERSION
 from vllm_tools.spec.requirements import Entry, read_file
+from vllm_tools.spec.wheels import file_name, fit, sha256
 
 ARCHIVES = (".whl", ".tar.gz", ".zip")
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")

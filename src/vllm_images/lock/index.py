@@ -4,18 +4,15 @@ import difflib
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urldefrag, urljoin
 
-import httpx
 from packaging.utils import parse_sdist_filename
 from packaging.version import Version
 
-from vllm_images import downloads, paths
+from vllm_images import paths
 from vllm_images.network import Network
-from vllm_tools.build.index import anchors, file_name, sha256
+from vllm_tools.download import offered_hashes
 from vllm_tools.errors import ToolError
-
-_JSON = "application/vnd.pypi.simple.v1+json"
+from vllm_tools.spec.wheels import sha256
 
 
 @dataclass(frozen=True)
@@ -25,28 +22,12 @@ class File:
     sha256: str | None
 
 
-def _files(response: httpx.Response) -> list[File]:
-    base = str(response.url)
-    if response.headers.get("content-type", "").startswith(_JSON):
-        listed = response.json()["files"]
-        return [File(f["filename"], urljoin(base, f["url"]), f["hashes"].get("sha256")) for f in listed]
-    files = []
-    for url, fragment in anchors(base, response.text):
-        algorithm, _, digest = fragment.partition("=")
-        files.append(File(file_name(url), url, digest if algorithm == "sha256" else None))
-    return files
-
-
 class Index:
     def __init__(self, network: Network) -> None:
-        self._network = network
-        self._url = f"{network.index_url.rstrip('/')}/vllm/"
-        with network.client() as client:
-            response = downloads.page(client, self._url, f"{_JSON}, text/html;q=0.5")
-        try:
-            self._files = _files(response)
-        except (ValueError, KeyError, TypeError):
-            self._files = []
+        self._downloader = network.downloader
+        self._url = f"{self._downloader.index}/vllm/"
+        listed = self._downloader.files("vllm").items()
+        self._files = [File(name, url, offered_hashes(url).get("sha256")) for name, url in listed]
         self._sdists: dict[Version, File] = {}
         for file in self._files:
             try:
@@ -84,11 +65,8 @@ class Index:
             return target
         target.parent.mkdir(parents=True, exist_ok=True)
         # In a folder of its own, because another command may be downloading the same file.
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch, self._network.client() as client:
-            downloads.save(
-                client, f"{urldefrag(file.url).url}#sha256={file.sha256}", Path(scratch, target.name)
-            )
-            Path(scratch, target.name).replace(target)
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            self._downloader.save(file.url, Path(scratch)).replace(target)
         return target
 
     def _hashed(self, file: File) -> File:

@@ -15,8 +15,9 @@ from vllm_tools.add.request import STDIN, Request, spool
 from vllm_tools.build import network
 from vllm_tools.errors import ToolError
 from vllm_tools.facts import IMAGE_JSON, LOCK_FOLDER, read_facts
+from vllm_tools.gate.cli import enforce
 from vllm_tools.spec import secrets
-from vllm_tools.spec.requirements import Pin, read_receipts
+from vllm_tools.spec.requirements import Pin
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -64,14 +65,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--record", action="store_true", help="first add to the lock what pip or uv has changed"
     )
-    build = parser.add_argument_group("for this project's Dockerfiles, before vLLM is installed")
-    build.add_argument(
-        "--facts", metavar="FILE", type=Path, default=IMAGE_JSON, help="the image.json to come"
-    )
-    build.add_argument(
-        "--pins", metavar="FILE", type=Path, help="name==version lines that later steps install"
-    )
-    build.add_argument("--no-gate", action="store_true", help="leave the gate to a later step")
+    parser.add_argument("--no-gate", action="store_true", help="leave the gate to a later step")
     arguments = parser.parse_intermixed_args()
     if "-" in arguments.requirements:
         arguments.requirements.remove("-")
@@ -85,10 +79,9 @@ def main() -> None:
     arguments = parse_arguments()
     if os.geteuid() != 0:
         raise not_root("vllm-add")
-    if not (facts := read_facts(arguments.facts)):
-        raise ToolError(f"{arguments.facts} does not exist", "run vllm-add in an image built by vllm-images")
-    later = read_receipts(arguments.pins) if arguments.pins else []
-    image = Image(Path(sys.executable), Path(sysconfig.get_path("purelib")), LOCK_FOLDER, facts, later)
+    if not (facts := read_facts()):
+        raise ToolError(f"{IMAGE_JSON} does not exist", "run vllm-add in an image built by vllm-images")
+    image = Image(Path(sys.executable), Path(sysconfig.get_path("purelib")), LOCK_FOLDER, facts)
     require_writable(image.site, "vllm-add")
     os.umask(0o022)  # Root installs the files, and another user imports them.
     if arguments.record:
@@ -101,7 +94,7 @@ def main() -> None:
         spool([*arguments.files, *constraints])
         if secrets.is_secret("PYPI_INDEX", os.environ.get("PYPI_INDEX", "")):
             raise secrets.refusal("PYPI_INDEX", "pass them as a netrc file: --secret id=netrc,src=FILE")
-        network.configure()
+        network.configure(os.environ.get("PYPI_INDEX", ""))
         request = Request(
             arguments.requirements, arguments.files, constraints, arguments.upgrade, arguments.override
         )
@@ -109,8 +102,6 @@ def main() -> None:
     if arguments.override:
         _suggest_label(image)
     if not arguments.no_gate:
-        from vllm_tools.gate.cli import enforce  # A build step that passes --no-gate does not mount it.
-
         enforce()
 
 

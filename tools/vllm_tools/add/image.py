@@ -6,33 +6,24 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.metadata import Distribution
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from packaging.requirements import Requirement
 from packaging.tags import parse_tag, sys_tags
 
 from vllm_tools.add.protection import Protection
 from vllm_tools.facts import Facts, normalise
+from vllm_tools.gate.dependencies import Unmet, unmet
+from vllm_tools.gate.environment import Environment
 from vllm_tools.protected import GENERIC_TRITON
-from vllm_tools.spec.requirements import Pin
 
-if TYPE_CHECKING:
-    from vllm_tools.gate.dependencies import Unmet
-
-PIP_WHEELS = Path("/usr/share/python-wheels")
 _FOR_AN_EXTRA = re.compile(r";.*\bextra\b")
 
 
 class Image:
-    def __init__(self, python: Path, site: Path, lock_folder: Path, facts: Facts, later: list[Pin]) -> None:
+    def __init__(self, python: Path, site: Path, lock_folder: Path, facts: Facts) -> None:
         self.python, self.site, self.lock_folder, self.facts = python, site, lock_folder, facts
         self.installed = self.read_installed()
-        # In a build, vLLM comes in a later layer.
-        vllm = f"{facts.release}+cpu" if facts.device == "cpu" else facts.release
-        self.present = {"vllm": vllm} | {name: dist.version for name, dist in self.installed.items()}
-        # So does Debian's pip, and a second pip would be mixed with it.
-        if not self.is_finished and (pip := next(PIP_WHEELS.glob("pip-*.whl"), None)):
-            self.present.setdefault("pip", pip.name.split("-")[1])
+        self.present = {name: dist.version for name, dist in self.installed.items()}
         self.protection = Protection(facts, dict(self.present))
         left_out = ({"triton": GENERIC_TRITON} if facts.device == "cpu" else {}) | facts.left_out
         self.left_out = {
@@ -40,24 +31,15 @@ class Image:
             for name, reason in left_out.items()
             if name not in self.present and self.protection.guards(name)
         }
-        self.versions = {pin.name: pin.version for pin in later if pin.name not in left_out} | self.present
-
-    @property
-    def is_finished(self) -> bool:
-        """False in the build step of `--with`."""
-        return "vllm" in self.installed
+        self.versions = dict(self.present)
 
     def expect(self, versions: Mapping[str, str]) -> None:
         """Settle these packages on versions that are still to be installed."""
         self.present = {name: version for name, version in self.present.items() if name not in versions}
         self.versions |= versions
 
-    def unmet(self) -> list["Unmet"]:
+    def unmet(self) -> list[Unmet]:
         """The requirements that the packages installed now do not meet."""
-        # Imported here, because the build step of `--with` has no gate.
-        from vllm_tools.gate.dependencies import unmet
-        from vllm_tools.gate.environment import Environment
-
         return list(
             unmet(Environment([self.site], self.lock_folder.with_name("image.json"), self.lock_folder))
         )
@@ -85,15 +67,14 @@ class Image:
         """A wheel with no files, and only the requirements of its extras: the others are settled."""
         version = self.present[name]
         metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
-        if dist := self.installed.get(name):
-            headers = dist.metadata
-            metadata += [f"Provides-Extra: {extra}" for extra in headers.get_all("Provides-Extra") or []]
-            metadata += [
-                f"Requires-Dist: {requirement}"
-                for requirement in headers.get_all("Requires-Dist") or []
-                if _FOR_AN_EXTRA.search(requirement)
-                and _name(requirement) not in (*self.left_out, *self.protection.raised)
-            ]
+        headers = self.installed[name].metadata
+        metadata += [f"Provides-Extra: {extra}" for extra in headers.get_all("Provides-Extra") or []]
+        metadata += [
+            f"Requires-Dist: {requirement}"
+            for requirement in headers.get_all("Requires-Dist") or []
+            if _FOR_AN_EXTRA.search(requirement)
+            and _name(requirement) not in (*self.left_out, *self.protection.raised)
+        ]
         stem = f"{name.replace('-', '_')}-{version.replace('-', '_')}"
         path = folder / f"{stem}-py3-none-any.whl"
         with zipfile.ZipFile(path, "w") as wheel:

@@ -50,8 +50,6 @@ def write(image: Image, pins: Sequence[Pin], removed: Collection[str] = (), over
         changes[name] = Change(built, version, unprotected=protected.is_protected(name, image.facts))
     if now:
         _replace_pins(folder, now, pins)
-    if not image.is_finished:  # What `--with` adds is part of the build.
-        return
     if override or any(change.overrides for change in changes.values()):
         for name, needs in _unmet(image, changes).items():
             version = locked.get(name, "")

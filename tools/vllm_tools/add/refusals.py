@@ -32,11 +32,8 @@ def check(resolution: Resolution, resolver: Resolver) -> None:
             fix = f"{fix}. Or build the image with triton-cpu: `vllm-images build --wheelhouse DIR`"
         cause = f"this would install {', '.join(unwanted)}, which the image leaves out on purpose"
         raise ToolError("\n".join([cause, *lines]), fix)
-    if added := [name for name in packages if _adds_protected(packages[name], image)]:
-        error = image.protection.refusal(added, "\n".join(f"  {_chain(resolution, name)}" for name in added))
-        raise (
-            error if image.is_finished else ToolError(error.cause, "if you want it, name it with --with too")
-        )
+    if added := [name for name in packages if name not in image.versions and image.protection.guards(name)]:
+        raise image.protection.refusal(added, "\n".join(f"  {_chain(resolution, name)}" for name in added))
     # A path, a URL or UV_OVERRIDE can get past a constraint.
     if replaced := [
         name
@@ -46,25 +43,11 @@ def check(resolution: Resolution, resolver: Resolver) -> None:
         and (name in image.present or not _allows(f"=={image.versions[name]}", _version(package)))
     ]:
         raise _replacement(resolution, replaced, image, "")
-    if not image.is_finished and "vllm" in packages:
-        extras = set(filter(None, packages["vllm"].extras.split(","))) - set(image.facts.extras)
-        if extras:
-            raise ToolError(
-                f"vLLM's extra {', '.join(sorted(extras))} cannot be added before vLLM is installed\n"
-                f"  {_chain(resolution, 'vllm')}",
-                "use `--extra NAME` for audio, bench and runai, or `vllm-add` in a `FROM vllm-openai` image",
-            )
     if not all(package.hashes for package in packages.values()):
         raise ToolError(
             "a folder, a checkout or an editable install cannot be added, because it has no hash to lock",
             "build a wheel from it with `uv build --wheel`, and add the wheel",
         )
-
-
-def _adds_protected(package: Package, image: Image) -> bool:
-    """A build has no switch, so there it is enough that `--with` names the package."""
-    is_new = package.name not in image.versions and image.protection.guards(package.name)
-    return is_new and (image.is_finished or not package.requested)
 
 
 def diagnose(reason: str, resolver: Resolver) -> ToolError:
@@ -150,7 +133,7 @@ def _allowing(wanted: dict[str, str], image: Image) -> str:
     """The fix. vLLM is the release itself, and triton-cpu and wheelhouse wheels do not come from the lock."""
     fixes = ["choose versions that fit the image"]
     guarded = sorted(filter(image.protection.guards, wanted))
-    if image.is_finished and not guarded:
+    if not guarded:
         fixes.insert(0, "pass --upgrade, which may change installed packages within what vLLM allows")
     own = {*image.facts.wheelhouse, *(["triton"] if image.facts.device == "cpu" else [])}
     if upgrades := [f"--upgrade-package {name}{spec}" for name, spec in wanted.items() if name != "vllm"]:
@@ -160,7 +143,7 @@ def _allowing(wanted: dict[str, str], image: Image) -> str:
     if "vllm" in wanted:
         release = wanted["vllm"].removeprefix("==") or "RELEASE"
         fixes.append(f"build that vLLM with `vllm-images build --release {release}`")
-    if image.is_finished and guarded:
+    if guarded:
         fixes.append(f"set {SWITCH}={','.join(guarded)} and pass --override, which may break vLLM")
     return "; or ".join(fixes)
 

@@ -15,8 +15,6 @@ from vllm_tools.errors import ToolError
 
 def choose_versions(resolver: Resolver) -> None:
     request, image, protection = resolver.request, resolver.image, resolver.image.protection
-    if not image.is_finished:
-        raise ToolError("--upgrade and --override need an installed vLLM", "use them in a finished image")
     wanted = [each for each in request.wanted() if each.name and not each.constraint]
     for each in wanted:
         protection.check_named(each.name, each.exact_version)

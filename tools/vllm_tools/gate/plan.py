@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 
-from vllm_tools.changes import ADDED
+from vllm_tools.changes import ADDED, FROM_IMAGE_FILE
 from vllm_tools.facts import PLAN_JSON, normalise
 from vllm_tools.findings import Finding, capped, counted
 from vllm_tools.gate.environment import Environment
@@ -38,7 +38,11 @@ def check(environment: Environment) -> Finding:
         return Finding("plan", "fault", f"{PLAN_JSON} is missing or damaged", fix=FIX)
     wanted = [(name, f"=={version}" if version else "") for name, version in plan["packages"].items()]
     # What `--with` has added takes the place of a test requirement.
-    added = {pin.name for pin in environment.lock or [] if pin.file == ADDED and plan["requirements"]}
+    added = {
+        pin.name
+        for pin in environment.lock or []
+        if pin.file in (ADDED, FROM_IMAGE_FILE) and plan["requirements"]
+    }
     wanted = [item for item in wanted if item[0] not in added]
     wanted += _additions(plan["requirements"], environment.arch)
     details = []

@@ -6,11 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from vllm_tools.build import VENV, index
+from vllm_tools.build import VENV
 from vllm_tools.build.bytecode import compile_files
 from vllm_tools.facts import LOCK_FOLDER
 from vllm_tools.guard import Target
 from vllm_tools.spec.requirements import Pin
+from vllm_tools.spec.wheels import pip_wheel, sha256
 
 HOOK = "_vllm_images_guard"
 RECEIPT = "pip.txt"
@@ -18,8 +19,8 @@ RECEIPT = "pip.txt"
 
 def install(root: Path, wheel: Path | None = None, venv: Path = VENV) -> Pin:
     """Install Debian's wheel of pip for `venv`, under `root`, which stands for /."""
-    wheel = wheel or Path(index.pip_wheel())
-    pin = Pin("pip", wheel.name.split("-")[1], (index.sha256(wheel),))
+    wheel = wheel or Path(pip_wheel()[0])
+    pin = Pin("pip", wheel.name.split("-")[1], (sha256(wheel),))
     target = Target(root)
     command = ["uv", "pip", "install", "--quiet", "--no-config", "--no-cache", "--no-index", "--no-deps"]
     subprocess.run(

@@ -8,13 +8,13 @@ from functools import cache
 from pathlib import Path
 
 from vllm_tools.advice import classify
-from vllm_tools.build.index import sha256
 from vllm_tools.errors import ToolError
 from vllm_tools.model import lock, split_name
 from vllm_tools.model.contents import bad_model, verify
 from vllm_tools.model.selection import select
 from vllm_tools.model.wanted import Wanted
 from vllm_tools.spec.secrets import hide
+from vllm_tools.spec.wheels import sha256
 
 _TOKEN = "set HF_TOKEN to a valid token that may read it. Plain `docker build` takes --secret id=hf_token,env=HF_TOKEN"
 

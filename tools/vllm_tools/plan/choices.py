@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import InvalidRequirement, Requirement
+
 from vllm_tools.errors import ToolError
 from vllm_tools.kernels import EXTENSIONS
 from vllm_tools.plan.additions import LOCK_AGAIN, Additions, read_additions
@@ -61,6 +63,11 @@ class Choices:
         if own := self.wheelhouse.get("vllm"):
             return own.version
         return "+".join(filter(None, (self.release["release"], device_named(self.device).version_label)))
+
+    @property
+    def requirements(self) -> list[str]:
+        """The lines of WITH."""
+        return list(filter(None, map(str.strip, self.arguments["WITH"].splitlines())))
 
     def facts(self) -> dict[str, Any]:
         """The content of image.json."""
@@ -150,6 +157,14 @@ def _check_user(choices: Choices) -> None:
 
 
 def _check_additions(choices: Choices) -> None:
+    for line in choices.requirements:
+        try:
+            Requirement(line)
+        except InvalidRequirement:
+            fix = "write it as in requirements.txt, such as 'timm>=1'. A local wheel goes in --wheelhouse"
+            raise ToolError(
+                f"{line!r} in --with (WITH) is not a requirement", fix, code="bad-option"
+            ) from None
     if twice := sorted(choices.additions.versions.keys() & choices.wheelhouse.keys()):
         raise _conflict(
             f"both the image file's lock and the wheelhouse have {', '.join(twice)}",

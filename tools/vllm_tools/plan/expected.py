@@ -14,7 +14,7 @@ ANY_VERSION = ""
 
 def _later(choices: Choices, lock: str) -> dict[str, str]:
     """The test lock pins the generic triton, and no image may get it from there."""
-    pins = later_slice(choices, choices.lock_folder / lock)
+    pins = later_slice(choices, lock)
     return {pin.name: pin.version for pin in pins if pin.name != "triton"}
 
 
@@ -23,16 +23,14 @@ def expected_contents(
 ) -> dict[str, dict[str, Any]]:
     """The content of each target's plan.json. `debian` has the packages of each list in requirements/debian."""
     packages = {pin.name: pin.version for pin in runtime} | {"vllm": choices.vllm_version}
-    if choices.arguments.get("FLASHINFER_KERNELS") == "yes":
-        packages |= dict.fromkeys(("flashinfer-cubin", "flashinfer-jit-cache"), ANY_VERSION)
-    test = packages | _later(choices, "test.txt") | {"vllm-test-utils": ANY_VERSION}
+    test = packages | _later(choices, "test") | {"vllm-test-utils": ANY_VERSION}
     added = choices.additions.versions  # These are installed last, and so win over a test requirement.
     paths = [*device_named(choices.device).paths, *flashinfer_paths(choices)]
     targets = {
         "vllm-openai": (packages, debian["runtime"], paths),
         "vllm-test": (test, debian["runtime"] + debian["test"], [*paths, "/workspace/vllm/tests"]),
         "vllm-dev": (
-            test | _later(choices, "dev.txt"),
+            test | _later(choices, "dev"),
             debian["runtime"] + debian["test"] + debian["dev"],
             [*paths, "/workspace/vllm/vllm/__init__.py"],
         ),
@@ -42,7 +40,7 @@ def expected_contents(
             "format": 1,
             "target": target,
             "packages": dict(sorted((wanted | added).items())),
-            "requirements": [line for line in choices.arguments["WITH"].splitlines() if line.strip()],
+            "requirements": choices.requirements,
             "debian": sorted(set(debian_packages)),
             "debian_added": choices.debian,
             "paths": wanted_paths,

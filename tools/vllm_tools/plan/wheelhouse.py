@@ -1,64 +1,17 @@
 """Finds the wheels in a user's folder that fit the image."""
 
 import zipfile
-from collections.abc import Collection, Iterable
-from functools import cache
 from pathlib import Path
 
-from packaging import tags
-from packaging.utils import InvalidWheelFilename, parse_sdist_filename, parse_wheel_filename
-from packaging.version import Version
+from packaging.utils import parse_wheel_filename
 
-from vllm_tools.build.index import sha256
 from vllm_tools.errors import ToolError
-from vllm_tools.spec.platform import ARCHES, GLIBC_MINOR, PYTHON, PYTHON_VERSION
+from vllm_tools.spec.platform import ARCHES, PYTHON_VERSION
 from vllm_tools.spec.requirements import Pin
+from vllm_tools.spec.wheels import fit, sha256
 
 # What browsers and download tools call a file until it is complete.
 _UNFINISHED = (".aria2", ".crdownload", ".download", ".opdownload", ".part", ".partial", ".whl.tmp")
-
-
-@cache
-def _ranks(arch: str) -> dict[tags.Tag, int]:
-    names = [f"manylinux_2_{minor}" for minor in range(GLIBC_MINOR, 4, -1)]
-    platforms = [
-        f"{name}_{arch}" for name in (*names, "manylinux2014", "manylinux2010", "manylinux1", "linux")
-    ]
-    interpreter = "cp{}{}".format(*PYTHON)
-    supported = [
-        *tags.cpython_tags(PYTHON, [interpreter], platforms),
-        *tags.compatible_tags(PYTHON, interpreter, platforms),
-    ]
-    return {tag: rank for rank, tag in enumerate(supported)}
-
-
-def fit(filename: str, arch: str) -> int | None:
-    """How well a wheel suits the image: lower is better, and None means that it cannot be installed."""
-    try:
-        offered = parse_wheel_filename(filename)[3]
-    except InvalidWheelFilename:
-        return None
-    return min((_ranks(arch)[tag] for tag in offered if tag in _ranks(arch)), default=None)
-
-
-def fitting_wheels(filenames: Iterable[str], version: str, arch: str) -> list[str]:
-    """The wheels of one version that the image can install, best first."""
-    ranked = sorted((rank, name) for name in filenames if (rank := fit(name, arch)) is not None)
-    return [name for _, name in ranked if parse_wheel_filename(name)[1] == Version(version)]
-
-
-def _is_sdist_of(filename: str, version: str) -> bool:
-    """A lock has the version's normal form, and an sdist's name need not: 2024.1.5 may be 2024.01.05 there."""
-    try:
-        return parse_sdist_filename(filename)[1] == Version(version)
-    except ValueError:
-        return False
-
-
-def usable_files(filenames: Collection[str], version: str, arch: str) -> list[str]:
-    """The wheels of one version from the best fit down, and then its sdist."""
-    sdists = [name for name in filenames if _is_sdist_of(name, version)]
-    return [*fitting_wheels(filenames, version, arch), *sdists]
 
 
 def _bad(cause: str, fix: str) -> ToolError:

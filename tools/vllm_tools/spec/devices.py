@@ -40,6 +40,9 @@ _NVIDIA = {
 }
 
 
+TORCH_LAYERS = (*_NVIDIA, "torch")
+
+
 @dataclass(frozen=True)
 class Device:
     name: str
@@ -47,8 +50,6 @@ class Device:
     """The layer of each package in the runtime lock, by a pattern for its name. The first match wins."""
     size_gb: float
     """The size budget of vllm-openai, unpacked."""
-    steps: tuple[str, ...]
-    """The build steps that only this device has."""
     version_label: str = ""
     """What follows the + in the version of vLLM's wheel."""
     targets: tuple[str, ...] = (*IMAGE_TARGETS, WHEEL_TARGET)
@@ -67,7 +68,6 @@ DEVICES = {
         "cpu",
         layers=_NVIDIA | {"torch": "torch", "triton": "triton", "dependencies": ".*"},
         size_gb=5.5,
-        steps=("debian-build", "onednn", "kernels", "model-infos"),
         version_label="cpu",
     ),
     # PyPI's torch pins its Triton. FlashInfer moves with nearly every vLLM release, and NVIDIA's compilers seldom do.
@@ -81,10 +81,6 @@ DEVICES = {
             "dependencies": ".*",
         },
         size_gb=9.6,
-        steps=(
-            *("cuda-home", "flashinfer-kernels", "flashinfer-modules", "cuda-compat"),
-            *("debian-build-cuda", "cutlass", "cuda-kernels"),
-        ),
         kernels=("prebuilt", "changed", "compiled"),
         paths=("/usr/local/cuda/bin/nvcc",),
     ),

@@ -8,7 +8,6 @@ from vllm_tools.kernels.cuda.cutlass import VERSION_HEADER
 from vllm_tools.spec.devices import DEVICES, device_named, one_of
 from vllm_tools.spec.extras import EXTRAS
 from vllm_tools.spec.platform import SUITE
-from vllm_tools.spec.version import VERSION
 
 CPU, CUDA = ("cpu",), ("cuda",)
 # The Hub client's own settings, for the step that downloads a model.
@@ -40,7 +39,6 @@ class Option:
 OPTIONS = (
     Option("RELEASE", flag="--release V", help="A locked vLLM release.", label="vllm-images.release"),
     Option("VLLM_VERSION", label="org.opencontainers.image.version"),
-    Option("IMAGES_VERSION", default=VERSION, label="vllm-images.version"),
     Option("EXTRAS", flag="--extra NAME", help=f"One of: {', '.join(EXTRAS)}."),
     Option("WITH", flag="--with REQUIREMENT", help="Resolved under the image's pins."),
     Option("APT", flag="--apt PACKAGE", help="A Debian package, or NAME>=VERSION for a fix."),
@@ -182,12 +180,12 @@ def settle(device: str, docker_arch: str, given: Mapping[str, str]) -> dict[str,
     variant = variants[one_of("SOURCES", settled.get("SOURCES", "pypi"), variants)]
     derived = {
         "RELEASE": variant.release,
-        "VLLM_VERSION": given.get("RELEASE", variant.release),
+        "VLLM_VERSION": given.get("RELEASE") or variant.release,
         "KERNELS": variant.kernels,
         "TRITON_CPU": "yes" if (variant.sources, docker_arch) == ("upstream", "amd64") else "no",
-        "ONEDNN_WORKAROUND": "yes" if given.get("KERNELS", variant.kernels) == "compiled" else "no",
+        "ONEDNN_WORKAROUND": "yes" if (given.get("KERNELS") or variant.kernels) == "compiled" else "no",
     }
-    settled |= {name: value for name, value in derived.items() if name in settled and name not in given}
+    settled |= {name: value for name, value in derived.items() if name in settled and not given.get(name)}
     one_of("KERNELS", settled["KERNELS"], device_named(device).kernels)
     for option in declared:
         if option.values:

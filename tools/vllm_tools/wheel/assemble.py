@@ -1,4 +1,4 @@
-"""Puts the vLLM wheel to install into /out.
+"""Makes the vLLM wheel to install.
 
 It is the downloaded wheel itself, unless kernels were compiled or the source was changed. Then it is a new one:
 a compiled CPU wheel takes its metadata and its Rust binary from PyPI's wheel of the release, and nothing else.
@@ -9,15 +9,14 @@ import json
 import re
 import shutil
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from vllm_tools import errors
-from vllm_tools.build import OUT, read_slice
 from vllm_tools.wheel import tree
 from vllm_tools.wheel.archive import requires_dist, write_wheel
 from vllm_tools.wheel.requirements import link_to_torch, source_requirements
@@ -47,14 +46,12 @@ def _version_module(version: str) -> bytes:
     ).encode()
 
 
-def main() -> None:
-    plan = read_slice()
+def assemble(plan: Mapping[str, Any], folder: Path) -> None:
     download = next(DOWNLOAD.glob("*.whl"))
     changes = json.loads((SOURCE / "changes.json").read_text())
     source = SOURCE / "tree"
-    OUT.mkdir()
     if plan["kernels"] == "prebuilt" and changes is None:
-        shutil.copy(download, OUT)
+        shutil.copy(download, folder)
         return
 
     archive = zipfile.ZipFile(download)
@@ -97,8 +94,4 @@ def main() -> None:
 
     metadata = new_metadata(members[f"{dist_info}/METADATA"](), version, requirements)
     members[f"{dist_info}/METADATA"] = lambda: metadata
-    write_wheel(OUT / filename, dist_info, members)
-
-
-if __name__ == "__main__":
-    errors.run(main)
+    write_wheel(folder / filename, dist_info, members)

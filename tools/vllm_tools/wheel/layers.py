@@ -1,14 +1,15 @@
-"""Installs /wheel and sorts its files into /out/binaries and /out/python, so a Python change leaves the first alone."""
+"""Installs the wheel and sorts its files into /out/binaries and /out/python, so a patch leaves the first alone."""
 
 import json
 import os
 from pathlib import Path
 
-from vllm_tools import errors
-from vllm_tools.build import LOCK_DIR, OUT, index, network
-from vllm_tools.build.install import precompiled, uv_install, write_lock
+from vllm_tools.build import LOCK_DIR
 from vllm_tools.build.record import SITE, Record
 from vllm_tools.gpu import inventory
+from vllm_tools.spec.wheels import sha256
+from vllm_tools.steps import OUT
+from vllm_tools.steps.install import precompiled, uv_install, write_lock
 
 HEADERS = {".cu", ".cuh", ".h", ".hpp", ".inl"}
 
@@ -32,12 +33,10 @@ def _record_gpu_code() -> list[Path]:
     return [inventory.RECORD]
 
 
-def main() -> None:
-    network.configure()
-    wheel = next(Path("/wheel").glob("*.whl"))
+def split_into_layers(wheel: Path) -> None:
     with precompiled():
-        uv_install("--no-index", wheel)
-    pin = f"vllm=={wheel.name.split('-')[1]} --hash=sha256:{index.sha256(wheel)}"
+        uv_install(wheel)
+    pin = f"vllm=={wheel.name.split('-')[1]} --hash=sha256:{sha256(wheel)}"
     write_lock(
         "vllm",
         [f"# {wheel.name}, hashed during the build: only PyPI's own wheels are known beforehand.", pin],
@@ -47,7 +46,3 @@ def main() -> None:
     (OUT / "binaries").mkdir(parents=True)
     for path in sorted({*recorded, *SITE.rglob("*.pyc"), LOCK_DIR / "vllm.txt"}):
         _move_to_layer(path)
-
-
-if __name__ == "__main__":
-    errors.run(main)

@@ -10,9 +10,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
-from vllm_tools.build.index import file_name
 from vllm_tools.errors import ToolError
 from vllm_tools.spec.requirements import applies, read_file
+from vllm_tools.spec.wheels import file_name
 
 # vLLM lists these for its own images, and leaves them out of its wheel: they are not on PyPI.
 NOT_IN_METADATA = {"flashinfer-cubin", "flashinfer-jit-cache"}

@@ -1,0 +1,40 @@
+"""Makes vllm-dev's source tree a git repository, with the release as its one commit.
+
+The tree itself comes in a later layer, so a patch shows in `git diff` and leaves this layer alone.
+"""
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from vllm_tools.steps import STEP, read_slice
+from vllm_tools.wheel import tree
+
+RELEASE = STEP / "tree"
+WORKSPACE = Path("/workspace/vllm")
+# It stays in site-packages, where a mounted checkout finds it too.
+VERSION_MODULE = "vllm/_version.py"
+# The same commit in every build.
+_AUTHOR = {
+    f"GIT_{role}_{key}": value
+    for role in ("AUTHOR", "COMMITTER")
+    for key, value in {"NAME": "vllm-images", "EMAIL": "", "DATE": "1970-01-01T00:00:00Z"}.items()
+}
+
+
+def git(*arguments: str | Path) -> None:
+    subprocess.run(["git", "-C", WORKSPACE, *arguments], check=True, env=os.environ | _AUTHOR)
+
+
+def main() -> None:
+    git("init", "--quiet", "--initial-branch=main")
+    # Otherwise git refuses every user but root.
+    git("config", "--system", "safe.directory", WORKSPACE)
+    with tempfile.TemporaryDirectory() as scratch:
+        tree.copy_source(RELEASE, Path(scratch))
+        Path(scratch, VERSION_MODULE).unlink(missing_ok=True)
+        git("--work-tree", scratch, "add", "--all", "--force")
+        message = f"vLLM {read_slice()['release']}"
+        git("--work-tree", scratch, "-c", "gc.auto=0", "commit", "--quiet", "--message", message)
+    git("repack", "-adq", "--window=0")
