@@ -2,8 +2,9 @@
 
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,12 +14,13 @@ from vllm_images import engine, ui
 from vllm_images import model as models
 from vllm_images.build import build, build_if_missing, print_commands
 from vllm_images.build.request import DEVICES, Request, bad_option
-from vllm_images.flags import START_SECONDS, declared, with_plain_options
 from vllm_images.help_page import GroupedCommand
 from vllm_images.image_file import model as image_files
 from vllm_images.image_file.apply import apply
+from vllm_images.serve_container import START_SECONDS
 from vllm_tools.doctor.cli import TIMEOUT
 from vllm_tools.errors import ToolError
+from vllm_tools.spec.options import OPTIONS
 from vllm_tools.spec.version import VERSION
 
 app = typer.Typer(
@@ -32,6 +34,14 @@ engine_app = typer.Typer(help="The private engine, for machines that have none."
 app.add_typer(engine_app, name="engine")
 Option = typer.Option
 _CHECK_THE_PATH = "check that path's permissions, and that its disk has room"
+
+
+def declared(name: str, **settings: Any) -> Any:
+    """The flag of that Python name, with the placeholder and help that spec.options gives it."""
+    option = next(option for option in OPTIONS if option.name == name)
+    flag, _, placeholder = option.flag.partition(" ")
+    return Option(flag, metavar=placeholder or None, help=option.help, **settings)
+
 
 Device = Annotated[str | None, Option(metavar="|".join(DEVICES), help="Which image. The default is cpu.")]
 File = Annotated[Path | None, Option(metavar="F", help=f"An image file, instead of ./{image_files.NAME}.")]
@@ -54,9 +64,14 @@ VllmArgs = Annotated[
 Image = Annotated[str, typer.Argument(metavar="IMAGE", help="An image that the engine has.")]
 
 
-def _request(file: Path | None, device: str | None, **options: Any) -> Request:
-    image_file = image_files.find(file)
-    return apply(Request(device or (image_file.device if image_file else "cpu"), **options), image_file)
+def _request(parameters: Mapping[str, Any]) -> Request:
+    """From a command's parameters and the image file. A parameter fills the request's field of its name."""
+    file = image_files.find(parameters["file"])
+    given = {each.name: parameters[each.name] for each in fields(Request) if parameters.get(each.name)}
+    given |= {name: list(dict.fromkeys(given[name])) for name in ("targets", "tags") if name in given}
+    given["labels"] = _labels(given.get("labels", []))
+    given["model"] = _model(*map(parameters.get, ("model", "vllm_args", "model_include")))
+    return apply(Request(**{"device": file.device if file else "cpu"} | given), file)
 
 
 def _model(
@@ -104,14 +119,14 @@ def _global_options(
 
 
 @app.command("build", cls=GroupedCommand)
-@with_plain_options
 def build_command(
     device: Device = None,
     targets: Targets = None,
     release: Release = None,
     sources: Sources = "auto",
-    tag: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Instead of TARGET:DEVICE. Repeat it for more names.")
+    tags: Annotated[
+        list[str] | None,
+        Option("--tag", metavar="NAME", help="Instead of TARGET:DEVICE. Repeat it for more names."),
     ] = None,
     cpu_isa: Annotated[str | None, declared("cpu_isa")] = None,
     wheelhouse: Wheelhouse = None,
@@ -140,48 +155,20 @@ def build_command(
     print_only: Annotated[bool, Option("--print", help="Print the buildx command. Needs no engine.")] = False,
     file: File = None,
     apt: Apt = None,
-    label: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="A label for the image.")] = None,
+    labels: Annotated[
+        list[str] | None, Option("--label", metavar="KEY=VALUE", help="A label for the image.")
+    ] = None,
     gpu: Annotated[list[str] | None, declared("gpu")] = None,
     model: ModelName = None,
     model_include: ModelInclude = None,
     vllm_args: VllmArgs = None,
-    **more: Any,
+    user: Annotated[str | None, declared("user")] = None,
+    compile_kernels: Annotated[bool, declared("compile_kernels")] = False,
+    cutlass: Annotated[Path | None, declared("cutlass")] = None,
+    cuda_compat: Annotated[Path | None, declared("cuda_compat")] = None,
 ) -> None:
     """Build images. With --model, the image serves that model with the VLLM ARGS."""
-    tags = [tag] if isinstance(tag, str) else tag or []
-    request = _request(
-        file,
-        device,
-        apt=apt or [],
-        targets=list(dict.fromkeys(targets or ["vllm-openai"])),
-        release=release,
-        sources=sources,
-        tag=tags[0] if tags else None,
-        more_tags=tags[1:],
-        cpu_isa=cpu_isa,
-        wheelhouse=wheelhouse,
-        source=source,
-        patches=patches or [],
-        extras=extras or [],
-        additions=additions or [],
-        platform=platform,
-        onednn=onednn,
-        flashinfer_kernels=flashinfer_kernels,
-        override_triton_kernels=override_triton_kernels,
-        offline=offline,
-        output=output,
-        refresh=refresh,
-        no_cache=no_cache,
-        push=push,
-        builder=builder,
-        cache_from=cache_from or [],
-        cache_to=cache_to or [],
-        verbose=verbose,
-        more=more,
-        labels=_labels(label or []),
-        gpu=gpu or [],
-        model=_model(model, vllm_args, model_include),
-    )
+    request = _request(locals())
     if print_only:
         print_commands(request)
     else:
@@ -214,7 +201,9 @@ def serve_command(
     vllm_args = list(arguments or [])
     model = vllm_args.pop(0) if vllm_args and not vllm_args[0].startswith("-") else ""
     options: dict[str, Any] = {"release": release, "sources": sources}
-    request = Request(device or "cpu", **options) if image else _request(file, device, **options)
+    request = (
+        Request(device or "cpu", **options) if image else _request(options | {"file": file, "device": device})
+    )
     request.check()
     device = request.device
     docker = engine.connect(buildx=False, create=not image)
@@ -370,20 +359,7 @@ def fetch_command(
     """Download all that `build --offline` needs into one folder."""
     from vllm_images.fetch import fetch
 
-    request = _request(
-        file,
-        device,
-        apt=apt or [],
-        targets=targets or ["vllm-openai"],
-        release=release,
-        sources=sources,
-        wheelhouse=wheelhouse,
-        extras=extras or [],
-        override_triton_kernels=override_triton_kernels,
-        refresh=refresh,
-        model=_model(model, vllm_args, model_include),
-    )
-    fetch(request, folder)
+    fetch(_request(locals()), folder)
 
 
 @app.command("report", cls=GroupedCommand)

@@ -2,14 +2,13 @@
 
 import base64
 import io
-import uuid
 import zipfile
 from pathlib import Path
 from subprocess import CompletedProcess
 
 import vllm_tools
 from vllm_images import gpus, ui
-from vllm_images.engine import Engine, require_image
+from vllm_images.engine import Engine, container_name, require_image
 from vllm_tools.doctor.cli import TIMEOUT
 from vllm_tools.doctor.report import COULD_NOT_CHECK, Report
 from vllm_tools.errors import ToolError
@@ -76,22 +75,18 @@ def packed_tools() -> str:
 def _run(
     engine: Engine, image: str, interpreter: str, code: str, gpu: bool, timeout: float
 ) -> CompletedProcess[str]:
-    name = f"vllm-images-doctor-{uuid.uuid4().hex[:12]}"
     options = ["--interactive", "--network=none", "--no-healthcheck", "--security-opt=no-new-privileges"]
     arguments = ["-c", BOOTSTRAP, "--json", f"--timeout={timeout}"]
     if gpu:
         options.append(gpus.flag(engine))
         arguments.append("--gpu")
-    try:
+    with container_name(engine, "doctor") as name:
         return engine.run(
-            *("run", "--rm", f"--name={name}", *options, f"--entrypoint={interpreter}", image, *arguments),
+            *("run", f"--name={name}", *options, f"--entrypoint={interpreter}", image, *arguments),
             check=False,
             input=code,
             timeout=timeout + START_ALLOWANCE,
         )
-    finally:
-        # --rm does not cover a client that timed out or was interrupted.
-        engine.run("rm", "--force", "--volumes", name, check=False, timeout=START_ALLOWANCE)
 
 
 def _report(stdout: str) -> Report | None:

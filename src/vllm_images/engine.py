@@ -6,6 +6,9 @@ import re
 import shlex
 import shutil
 import subprocess
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -22,6 +25,7 @@ _PODMAN_FIX = (
     "Build with `podman build`, as docs/podman.md shows. `doctor` and `serve --image` work with Podman."
 )
 
+REMOVAL_SECONDS = 300
 ARCH_NAMES = {machine: name for name, machine in MACHINES.items()}
 
 
@@ -82,6 +86,22 @@ class Engine:
         if re.search("no such image|image not known", done.stderr, re.IGNORECASE):
             return None
         raise _failure(done)
+
+
+@contextmanager
+def container_name(engine: Engine, purpose: str) -> Iterator[str]:
+    """A name for a container, which is removed afterwards. --rm does not cover a client that was interrupted."""
+    name = f"vllm-images-{purpose}-{uuid.uuid4().hex[:12]}"
+    try:
+        yield name
+    finally:
+        engine.run("rm", "--force", "--volumes", name, check=False, timeout=REMOVAL_SECONDS)
+
+
+def look_into(engine: Engine, image: str, *command: str, mount: str = "") -> subprocess.CompletedProcess[str]:
+    """Run one short command in the image, with no network."""
+    options = ["--rm", "--pull=never", "--network=none", *filter(None, [mount]), f"--entrypoint={command[0]}"]
+    return engine.run("run", *options, "--", image, *command[1:], check=False)
 
 
 def _from_podman(info: dict[str, Any]) -> dict[str, Any]:

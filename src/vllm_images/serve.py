@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -18,7 +17,7 @@ import httpx
 from vllm_images import hub, serve_checks, serve_container, ui
 from vllm_images import model as models
 from vllm_images.credentials import redact
-from vllm_images.engine import Engine
+from vllm_images.engine import Engine, container_name
 from vllm_images.network import host_network
 from vllm_images.serve_plan import Plan
 from vllm_tools.errors import ToolError
@@ -80,8 +79,7 @@ def serve(
     if not address.is_loopback and not plan.key:
         plan = replace(plan, made_key=secrets.token_hex(24))
 
-    name = f"{serve_container.PREFIX}-{port}-{uuid.uuid4().hex[:6]}"
-    with _stop_signals() as received:
+    with _stop_signals() as received, container_name(engine, f"serve-{port}") as name:
         try:
             creator = replace(engine, env=engine.env | plan.variables())
             creator.run("create", f"--name={name}", *plan.create_arguments())
@@ -90,8 +88,6 @@ def serve(
         except ToolError:
             if not received:  # Ctrl-C also ends the `docker` that was running.
                 raise
-        finally:
-            engine.run("rm", "--force", "--volumes", name, check=False)
     return 128 + received[0] if received else 0
 
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from vllm_images import gpus, hub, serve_container, ui
 from vllm_images.credentials import redact
-from vllm_images.engine import Engine, endpoint, labels_of, shares_loopback
+from vllm_images.engine import Engine, endpoint, labels_of, look_into, shares_loopback
 from vllm_images.network import Network, on_loopback
 from vllm_images.serve_plan import Plan, mount, read_options, volume
 from vllm_tools.errors import ToolError
@@ -145,5 +145,5 @@ def _may_be_cached(engine: Engine, model: str, image: str | None) -> bool:
     if not (image := image or engine.run(*ours).stdout.partition("\n")[0]):
         return True
     folder = f"/cache/huggingface/hub/models--{model.replace('/', '--')}/snapshots"
-    look = ["run", "--rm", "--pull=never", "--network=none", mount("volume", volume(), "/cache", "readonly")]
-    return engine.run(*look, "--entrypoint=test", "--", image, "-d", folder, check=False).returncode != 1
+    cache = mount("volume", volume(), "/cache", "readonly")
+    return look_into(engine, image, "test", "-d", folder, mount=cache).returncode != 1

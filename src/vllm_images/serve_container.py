@@ -9,7 +9,8 @@ from ipaddress import IPv4Address, IPv6Address
 
 from vllm_images.engine import Engine
 
-PREFIX = "vllm-images-serve"
+# How long `test` waits for a server, unless --timeout says otherwise.
+START_SECONDS = 1800
 _NOT_LISTENING = 3
 # Runs in the container, where /proc lists only its own processes but all of the host's sockets.
 _OWNS_PORT = f"""
@@ -26,7 +27,7 @@ sys.exit({_NOT_LISTENING})
 
 def earlier_server(engine: Engine, address: IPv4Address | IPv6Address, port: int) -> str | None:
     """On the host's network, a server that is still loading its model has not opened its port yet."""
-    prefix = f"{PREFIX}-{port}-"
+    prefix = f"vllm-images-serve-{port}-"
     listed = engine.run(
         "ps", "--no-trunc", f"--filter=name={prefix}", "--format={{.Names}} {{.Command}}", check=False
     )

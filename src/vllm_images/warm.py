@@ -15,7 +15,7 @@ from typing import Any
 from vllm_images import hub, serve, serve_checks, ui
 from vllm_images import model as models
 from vllm_images.credentials import redact
-from vllm_images.engine import Engine, image_size, labels_of
+from vllm_images.engine import Engine, container_name, image_size, labels_of, look_into
 from vllm_images.network import host_network
 from vllm_images.serve_plan import Plan
 from vllm_tools import fast_start
@@ -27,21 +27,10 @@ LABEL = "vllm-images.warmed-on"
 _PODMAN = ("--format=docker", "--pull=never", "--identity-label=false")
 
 
-@contextmanager
-def _container(engine: Engine, *arguments: str) -> Iterator[str]:
-    name = f"vllm-images-warm-{uuid.uuid4().hex[:12]}"
-    try:
-        engine.run("create", f"--name={name}", *arguments)
-        yield name
-    finally:
-        engine.run("rm", "--force", "--volumes", name, check=False)
-
-
 def _plan(engine: Engine, image: str, details: dict[str, Any], vllm_args: Sequence[str]) -> Plan:
     labels = labels_of(details)
     device = labels.get("vllm-images.device", "")
-    look = ["run", "--rm", "--pull=never", "--network=none", "--entrypoint=test", "--", image]
-    if not device or engine.run(*look, "-f", in_image.PROGRAM, check=False).returncode:
+    if not device or look_into(engine, image, "test", "-f", in_image.PROGRAM).returncode:
         raise ToolError(
             f"{image} has no launcher that could use warm caches.",
             "Build it with this version of vllm-images.",
@@ -87,7 +76,8 @@ def _serve_once(plan: Plan, layer: Path) -> None:
     command = [in_image.PROGRAM, *model, *plan.kv_cache(), *plan.vllm_args]
     engine = replace(plan.engine, env=plan.engine.env | plan.variables())
     options = [*docker, *_network(plan), "--no-healthcheck", "--entrypoint=python"]
-    with _container(engine, *options, "--", plan.image, *command) as name:
+    with container_name(engine, "warm") as name:
+        engine.run("create", f"--name={name}", *options, "--", plan.image, *command)
         attach = engine.command("start", "--attach", name)
         with subprocess.Popen(
             attach,

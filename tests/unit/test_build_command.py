@@ -138,7 +138,7 @@ def test_the_probe_is_fooled_by_neither_a_login_page_nor_silence(monkeypatch):
 def test_a_full_disk_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**9))
     with pytest.raises(ToolError, match=r"Only 1\.0 GB are free"):
-        check_disk(SimpleNamespace(info={"DockerRootDir": tmp_path}))
+        check_disk(SimpleNamespace(info={"DockerRootDir": tmp_path}), Request())
 
 
 @pytest.mark.parametrize(
@@ -173,4 +173,4 @@ def test_a_model_image_does_not_take_the_stock_tags(name, word):
     recipe = replace(stock, request=Request(model=Model(name)))
     assert recipe.tags("vllm-openai") == [f"vllm-openai:{word}-cpu"]
     assert recipe.tags("vllm-test") == stock.tags("vllm-test")
-    assert replace(stock, request=Request(model=Model(name), tag="mine")).tags("vllm-openai") == ["mine"]
+    assert replace(stock, request=Request(model=Model(name), tags=["mine"])).tags("vllm-openai") == ["mine"]

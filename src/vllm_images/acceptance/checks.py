@@ -10,8 +10,8 @@ from typing import Any
 import httpx
 
 from vllm_images.acceptance.server import Failed, Server
-from vllm_images.flags import START_SECONDS
 from vllm_images.serve import DEFAULT_MODEL
+from vllm_images.serve_container import START_SECONDS
 
 HEALTH_SECONDS = 90
 STOP_SECONDS = 10

@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 
 from vllm_images import gpus, hub, serve, ui
-from vllm_images.engine import Engine
+from vllm_images.engine import Engine, container_name
 from vllm_images.network import host_network
 from vllm_images.serve_plan import ON_LOOPBACK, Plan, local_model, mount, volume
 from vllm_tools.errors import ToolError
@@ -61,10 +61,6 @@ class Server:
         return logged.stdout + logged.stderr
 
 
-def _name() -> str:
-    return f"vllm-images-test-{uuid.uuid4().hex[:12]}"
-
-
 @dataclass(frozen=True)
 class Pod:
     plan: Plan
@@ -76,10 +72,10 @@ class Pod:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             plan = replace(self.plan, port=probe.getsockname()[1])
-        name, key = _name(), uuid.uuid4().hex
+        key = uuid.uuid4().hex
         network, listen = plan.listening()
         variables = ON_LOOPBACK | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
-        try:
+        with container_name(plan.engine, "test") as name:
             plan.engine.run(
                 *("run", "--detach", "--pull=never", f"--name={name}", f"--user={USER}", *RESTRICTIONS),
                 *(*self.options, network, *(f"--env={each}={value}" for each, value in variables.items())),
@@ -87,22 +83,18 @@ class Pod:
                 *(f"--api-key={key}", "--served-model-name", plan.model),
             )
             yield Server(plan.engine, name, plan.url, plan.model, {"Authorization": f"Bearer {key}"})
-        finally:
-            plan.engine.run("rm", "--force", "--volumes", name, check=False)
 
 
 def _download(plan: Plan) -> str:
     """Into the volume that `serve` uses, so that it happens once. Returns the folder as the server will see it."""
-    engine, name = replace(plan.engine, env=plan.engine.env | plan.variables()), _name()
-    options = [*plan.container()[0], f"--name={name}", "--no-healthcheck", "--entrypoint=python3"]
+    engine = replace(plan.engine, env=plan.engine.env | plan.variables())
+    options = [*plan.container()[0], "--no-healthcheck", "--entrypoint=python3"]
     options += ["--env=HF_HUB_CACHE=/cache/huggingface/hub", f"--env=HF_HUB_OFFLINE={int(plan.offline)}"]
     if plan.on_host_network or hub.needs_loopback(plan.network, os.environ):
         options.append("--network=host")
-    try:
-        with ui.step(f"Downloading {plan.model}"):
-            done = engine.run("run", *options, "--", plan.image, "-c", _DOWNLOAD, plan.model, check=False)
-    finally:
-        engine.run("rm", "--force", "--volumes", name, check=False)
+    with ui.step(f"Downloading {plan.model}"), container_name(engine, "test") as name:
+        command = ("--", plan.image, "-c", _DOWNLOAD, plan.model)
+        done = engine.run("run", f"--name={name}", *options, *command, check=False)
     if done.returncode:
         said = done.stderr.strip().rpartition("\n")[2]
         raise ToolError(
@@ -121,7 +113,8 @@ def prepare_pod(engine: Engine, image: str, device: str, model: str, cleanup: Ex
         options = local_model(engine, Path(model).resolve(), folder)
     else:
         folder, options = _download(plan), [mount("volume", volume(), _MODELS, "readonly")]
-    cleanup.callback(engine.run, "volume", "rm", "--force", cache := _name(), check=False)
+    cache = f"vllm-images-test-{uuid.uuid4().hex[:12]}"
+    cleanup.callback(engine.run, "volume", "rm", "--force", cache, check=False)
     options.append(mount("volume", cache, "/cache"))
     if plan.held:  # It is tested with its recorded arguments, and sized as `serve` would size it.
         sizes = plan.kv_cache()

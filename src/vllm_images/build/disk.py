@@ -15,8 +15,6 @@ from vllm_tools.spec.devices import DEVICES
 
 GB = 10**9
 DISK_FLOOR = 2 * GB
-DISK_FOR_A_FIRST_BUILD = 15 * GB
-"""The estimate for a caller that does not say what it builds."""
 
 TEST_TOOLS_GB = 3
 WORKING_SPACE_GB = 4
@@ -64,13 +62,13 @@ def _free_bytes(folder: Path) -> int | None:
         return None
 
 
-def check_disk(engine: Engine, request: Request | None = None) -> None:
+def check_disk(engine: Engine, request: Request) -> None:
     """How much a build needs depends on what is cached, so only a nearly full disk is refused."""
     containerd = _system_containerd_root(engine)
     folder = containerd or Path(engine.info["DockerRootDir"])
     if in_virtual_machine(engine) or (free := _free_bytes(folder)) is None:
         return
-    needed = first_build_needs(engine, request) if request else DISK_FOR_A_FIRST_BUILD
+    needed = first_build_needs(engine, request)
     advice = f"A first build needs about {needed // GB} GB."
     if free < DISK_FLOOR:
         if containerd:

@@ -27,7 +27,7 @@ class Request:
     targets: list[str] = field(default_factory=lambda: ["vllm-openai"])
     release: str | None = None
     sources: str = "auto"
-    tag: str | None = None
+    tags: list[str] = field(default_factory=list)
     cpu_isa: str | None = None
     wheelhouse: Path | None = None
     source: Path | None = None
@@ -47,9 +47,10 @@ class Request:
     cache_from: list[str] = field(default_factory=list)
     cache_to: list[str] = field(default_factory=list)
     verbose: bool = False
-    more_tags: list[str] = field(default_factory=list)
-    more: dict[str, Any] = field(default_factory=dict)
-    """The plain options that have no field here, by name, such as {"user": "root"}."""
+    user: str | None = None
+    compile_kernels: bool = False
+    cutlass: Path | None = None
+    cuda_compat: Path | None = None
     apt: list[str] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)
     gpu: list[str] = field(default_factory=list)
@@ -60,14 +61,9 @@ class Request:
     additions_folder: Path | None = None
     model: Model | None = None
 
-    @property
-    def tags(self) -> list[str]:
-        """Every name that the user gave the image."""
-        return list(dict.fromkeys(filter(None, [self.tag, *self.more_tags])))
-
     def value(self, option: Option) -> Any:
         """What the user gave for the option's flag."""
-        return getattr(self, option.name, None) or self.more.get(option.name)
+        return getattr(self, option.name, None)
 
     def check(self) -> None:
         device = device_named(self.device)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from vllm_images.build.recipe import Recipe
-from vllm_images.engine import Engine
+from vllm_images.engine import Engine, look_into
 from vllm_tools.build import VENV
 from vllm_tools.gpu import inventory
 from vllm_tools.kernels import EXTENSIONS, record
@@ -43,8 +43,7 @@ def _from_image(recipe: Recipe, engine: Engine, path: str) -> str:
     """Empty if there is no image, or it was only pushed, cannot run here, or lacks the file."""
     if not (images := _images(recipe)):
         return ""
-    run = ["run", "--rm", "--pull=never", "--network=none", "--entrypoint=cat"]
-    done = engine.run(*run, "--", images[0], path, check=False)
+    done = look_into(engine, images[0], "cat", path)
     return "" if done.returncode else done.stdout
 
 

@@ -6,15 +6,13 @@ import json
 import re
 import subprocess
 import tarfile
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from vllm_images.engine import Engine, image_size, require_image
+from vllm_images.engine import Engine, container_name, image_size, require_image
 from vllm_images.report.collect import headers
 from vllm_images.report.inventory import list_python_packages, read_history
 from vllm_tools.errors import ToolError
@@ -42,16 +40,6 @@ class Snapshot:
     """Each layer's digest and unpacked size, from the base up."""
     sections: dict[str, dict[str, str]]
     gaps: list[str]
-
-
-@contextmanager
-def _container(engine: Engine, image: str) -> Iterator[str]:
-    name = f"vllm-images-diff-{uuid.uuid4().hex[:12]}"
-    try:
-        engine.run("create", f"--name={name}", "--pull=never", "--network=none", "--entrypoint=none", image)
-        yield name
-    finally:
-        engine.run("rm", "--force", "--volumes", name, check=False)
 
 
 def _read(engine: Engine, container: str, path: str) -> str:
@@ -138,7 +126,8 @@ def layer_sizes(history: list[dict[str, str]], count: int) -> list[int]:
 def take_snapshot(engine: Engine, image: str) -> Snapshot:
     details = require_image(engine, image)
     config, digests, gaps = details.get("Config") or {}, details["RootFS"].get("Layers") or [], []
-    with _container(engine, details["Id"]) as container:
+    with container_name(engine, "diff") as container:
+        engine.run("create", f"--name={container}", "--pull=never", "--entrypoint=none", details["Id"])
         debian = _debian(_read(engine, container, "/var/lib/dpkg/status"))
         patches = _patches(_read(engine, container, "/opt/vllm-images/image.json"))
     if not debian:

@@ -17,7 +17,6 @@ from vllm_tools.plan.wheelhouse import read_wheelhouse
 def _with_options(request: Request, file: ImageFile) -> Request:
     """A key for another device is passed over, so that one file can serve both."""
     fields: dict[str, Any] = {}
-    more = dict(request.more)
     for key, option in FLAGS.items():
         unset = request.value(option) in (None, False, "auto")
         if (
@@ -27,8 +26,8 @@ def _with_options(request: Request, file: ImageFile) -> Request:
             and request.device in option.devices
         ):
             value = file.beside(file.keys[key]) if option.context else file.keys[key]
-            (fields if hasattr(request, option.name) else more)[option.name] = value
-    return replace(request, more=more, **fields)
+            fields[option.name] = value
+    return replace(request, **fields)
 
 
 def _dockerfile_with_variables(device: str, names: list[str]) -> Path:
@@ -60,8 +59,7 @@ def apply(request: Request, file: ImageFile | None) -> Request:
     return replace(
         _with_options(request, file),
         image_file=file,
-        tag=None,
-        more_tags=tags,
+        tags=tags,
         platform=request.platform or file.keys.get("platform"),
         extras=file.listed("extras"),
         patches=file.files("patches") + request.patches,

@@ -2,7 +2,6 @@
 
 import json
 import re
-import uuid
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from vllm_images.credentials import redact
-from vllm_images.engine import Engine
+from vllm_images.engine import Engine, container_name
 from vllm_tools.errors import ToolError
 from vllm_tools.spec import requirements
 from vllm_tools.spec.secrets import hide_settings
@@ -132,24 +131,10 @@ def _run_collector(engine: Engine, image: str, details: dict[str, Any], *argumen
     source = Path(__file__).with_name("collect.py").read_text(encoding="utf-8")
     reason = ""
     for python in INTERPRETERS:
-        name = f"vllm-images-report-{uuid.uuid4().hex}"
-        options = ("--rm", "--interactive", f"--name={name}", *SANDBOX, f"--entrypoint={python}")
-        try:
-            done = engine.run(
-                "run",
-                *options,
-                details["Id"],
-                "-I",
-                "-S",
-                "-",
-                *arguments,
-                input=source,
-                check=False,
-                timeout=900,
-            )
-        except BaseException:  # a timeout or Ctrl-C ends the client, not the container
-            engine.run("rm", "--force", "--volumes", name, check=False, timeout=60)
-            raise
+        with container_name(engine, "report") as name:
+            options = ("--interactive", f"--name={name}", *SANDBOX, f"--entrypoint={python}")
+            command = (details["Id"], "-I", "-S", "-", *arguments)
+            done = engine.run("run", *options, *command, input=source, check=False, timeout=900)
         last_error = done.stderr.strip().rpartition("\n")[2]
         if done.returncode == 0 and done.stdout.startswith('{"packages"'):
             found: dict[str, Any] = json.loads(done.stdout)
