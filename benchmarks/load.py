@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 import httpx
 
 from vllm_images import engine
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 MIB = 1 << 20
 # Allocators and the KV cache take their pages during the first part of a run, so growth is the

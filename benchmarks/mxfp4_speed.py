@@ -10,12 +10,12 @@ import torch
 import triton
 from triton.testing import do_bench
 
-from vllm_tools.doctor.probes import kernels_import
+from vllm_tools.image.verify.doctor.probes import kernels_import
 
 
 def main() -> None:
     kernels_import.load()
-    from vllm_tools.doctor.probes.mxfp4_cases import CASES, relative_error
+    from vllm_tools.image.verify.doctor.probes.mxfp4_cases import CASES, relative_error
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
     print("| product | tokens | relative error | mxfp4, µs | bf16, µs | bf16 / mxfp4 |")

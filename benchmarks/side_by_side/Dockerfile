@@ -29,7 +29,7 @@ export PYTHONPATH=/tools
 python3 -B -c "
 import subprocess
 from pathlib import Path
-from vllm_tools.build import network
+from vllm_tools.common import network
 from vllm_tools.spec.requirements import read_lock
 from vllm_tools.steps import environment
 downloader = network.configure('$PYPI_INDEX')

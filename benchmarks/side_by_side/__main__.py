@@ -13,7 +13,7 @@ from side_by_side.images import CPU, build_baseline, scratch_tag
 from vllm_images import ui
 from vllm_images.build import build
 from vllm_images.engine import connect
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 SIDE_BY_SIDE = {
     "eager": serving.eager,
@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> None:
         @cache
         def both() -> tuple[str, str]:
             ours, baseline = (stack.enter_context(scratch_tag(engine)) for _ in range(2))
-            build(replace(request, tag=ours))
+            build(replace(request, tags=[ours]))
             ui.say("Building the baseline")
             build_baseline(engine, ours, baseline, request)
             return ours, baseline

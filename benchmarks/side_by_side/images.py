@@ -32,7 +32,7 @@ def scratch_tag(engine: Engine) -> Iterator[str]:
 def build_reference(engine: Engine, stage: str, tag: str, contexts: dict[str, str]) -> None:
     """Build a stage of the benchmark's own Dockerfile, with the base, mirrors and secrets of ours."""
     builder = buildx.inspect_builder(engine, None)
-    recipe = make_recipe(replace(CPU, tag=tag), host_network(), engine.info["Architecture"])
+    recipe = make_recipe(replace(CPU, tags=[tag]), host_network(), engine.info["Architecture"])
     recipe = with_base(recipe, engine, builder)
     recipe.contexts.update(contexts)
     options = [*buildx.arguments(recipe, "vllm-openai", builder), f"--file={DOCKERFILE}", f"--target={stage}"]

@@ -68,7 +68,7 @@ def cuda(engine: Engine, rounds: int = 1) -> list[Figure]:
     releases = paths.locked_releases()
     with scratch_tag(engine) as old, scratch_tag(engine) as new:
         for tag, release in ((old, releases[0]), (new, releases[-1])):
-            build(replace(CPU, device="cuda", release=release, tag=tag))
+            build(replace(CPU, device="cuda", release=release, tags=[tag]))
         own = _sizes(engine, new)
         move = f"CUDA image, new layers from {releases[0]} to {releases[-1]}"
         return [

@@ -19,7 +19,7 @@ from vllm_images.build.request import Request
 from vllm_images.engine import Engine
 from vllm_images.model import Model
 from vllm_images.warm import warm
-from vllm_tools.model import FOLDER
+from vllm_tools.common.model import FOLDER
 
 # Each phase ends with the first line of the log that has this text, and the last one with the first token.
 PHASES = {
@@ -45,7 +45,7 @@ class Images:
 @contextmanager
 def images(engine: Engine, request: Request, baseline: str) -> Iterator[Images]:
     with scratch_tag(engine) as cold, scratch_tag(engine) as warmed, scratch_tag(engine) as plain:
-        build(replace(request, tag=cold, model=Model(MODEL, SMALL)))
+        build(replace(request, tags=[cold], model=Model(MODEL, SMALL)))
         warm(engine, cold, warmed)
         contexts = {"ours": f"docker-image://{cold}", "plain": f"docker-image://{baseline}"}
         build_reference(engine, "baseline-with-model", plain, contexts)

@@ -12,7 +12,7 @@ import httpx
 from support.containers import free_port
 from support.serving import MODEL, SMALL
 from vllm_images.engine import Engine
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 VARIABLES = ["HF_HUB_OFFLINE=1", "VLLM_NO_USAGE_STATS=1", "VLLM_HOST_IP=127.0.0.1"]
 TOKENS = 64

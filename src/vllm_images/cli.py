@@ -18,8 +18,8 @@ from vllm_images.help_page import GroupedCommand
 from vllm_images.image_file import model as image_files
 from vllm_images.image_file.apply import apply
 from vllm_images.serve_container import START_SECONDS
-from vllm_tools.doctor.cli import TIMEOUT
-from vllm_tools.errors import ToolError
+from vllm_tools.image.verify.doctor.cli import TIMEOUT
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.options import OPTIONS
 from vllm_tools.spec.version import VERSION
 
@@ -71,7 +71,8 @@ def _request(parameters: Mapping[str, Any]) -> Request:
     given |= {name: list(dict.fromkeys(given[name])) for name in ("targets", "tags") if name in given}
     given["labels"] = _labels(given.get("labels", []))
     given["model"] = _model(*map(parameters.get, ("model", "vllm_args", "model_include")))
-    return apply(Request(**{"device": file.device if file else "cpu"} | given), file)
+    given.setdefault("device", file.device if file else "cpu")
+    return apply(Request(**given), file)
 
 
 def _model(

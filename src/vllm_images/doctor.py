@@ -9,9 +9,9 @@ from subprocess import CompletedProcess
 import vllm_tools
 from vllm_images import gpus, ui
 from vllm_images.engine import Engine, container_name, require_image
-from vllm_tools.doctor.cli import TIMEOUT
-from vllm_tools.doctor.report import COULD_NOT_CHECK, Report
-from vllm_tools.errors import ToolError
+from vllm_tools.image.verify.doctor.cli import TIMEOUT
+from vllm_tools.image.verify.doctor.report import COULD_NOT_CHECK, Report
+from vllm_tools.spec.errors import ToolError
 
 INTERPRETERS = ("python3", "python")
 ENGINE_FAILED = 125
@@ -29,7 +29,7 @@ if sys.version_info < (3, 10):
 with tempfile.TemporaryDirectory() as folder:
     zipfile.ZipFile(io.BytesIO(base64.b64decode(sys.stdin.read()))).extractall(folder)
     sys.path.insert(0, folder)
-    from vllm_tools.doctor.cli import main
+    from vllm_tools.image.verify.doctor.cli import main
     sys.exit(main(sys.argv[1:]))
 """
 

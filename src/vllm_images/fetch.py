@@ -14,9 +14,9 @@ from vllm_images.build.request import Request, dockerfile_default
 from vllm_images.engine import ARCH_NAMES, Engine, connect
 from vllm_images.network import host_network
 from vllm_images.paths import CONTEXT
-from vllm_tools.errors import ToolError
 from vllm_tools.plan.slices import added_slices, later_slice, runtime_slices, vllm_slices
 from vllm_tools.spec.debian import listed_packages
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import Pin, read_lock
 from vllm_tools.spec.wheels import sha256
 

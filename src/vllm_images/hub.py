@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 
 from vllm_images.network import Network, explain, on_loopback, require_http, split_credentials
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 CA_IN_CONTAINER = "/etc/ssl/host-ca.pem"
 RENEW_TOKEN = "Run `hf auth login` again, or set HF_TOKEN to a valid token."

@@ -16,15 +16,15 @@ from vllm_images.credentials import redact
 from vllm_images.engine import Engine
 from vllm_images.image_file import files
 from vllm_images.network import Network
-from vllm_tools.errors import ToolError
-from vllm_tools.launcher.arguments import without
-from vllm_tools.launcher.image_model import is_meant
-from vllm_tools.model import ARGUMENTS_VARIABLE, FOLDER, VARIABLE, lock, references, split_name, whole
-from vllm_tools.model import hub as hub_client
-from vllm_tools.model.contents import bad_model
-from vllm_tools.model.folder import all_files, chosen_files
-from vllm_tools.model.selection import listing
-from vllm_tools.model.wanted import Wanted, wanted
+from vllm_tools.common.model import ARGUMENTS_VARIABLE, FOLDER, VARIABLE, lock, references, split_name, whole
+from vllm_tools.common.model import hub as hub_client
+from vllm_tools.common.model.contents import bad_model
+from vllm_tools.common.model.folder import all_files, chosen_files
+from vllm_tools.common.model.selection import listing
+from vllm_tools.common.model.wanted import Wanted, wanted
+from vllm_tools.image.start.arguments import without
+from vllm_tools.image.start.image_model import is_meant
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.options import HUB_VARIABLES
 from vllm_tools.spec.wheels import sha256
 

@@ -19,10 +19,10 @@ from pip._internal.models.index import PyPI
 
 from vllm_images import host_apt, paths, ui
 from vllm_images.credentials import Logins, netrc_text, parse_netrc, read_netrc, redact, split_login
-from vllm_tools.advice import classify, network_error
-from vllm_tools.download import Downloader
-from vllm_tools.errors import ToolError
+from vllm_tools.common.download import Downloader
 from vllm_tools.spec import secrets
+from vllm_tools.spec.advice import classify, network_error
+from vllm_tools.spec.errors import ToolError
 
 PROXY_VARIABLES = [
     spelling

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_images import ui
 from vllm_images.engine import Engine
-from vllm_tools.errors import ToolError
-from vllm_tools.model.lock import read_lock
+from vllm_tools.common.model.lock import read_lock
 from vllm_tools.spec.debian import wanted_packages
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.files import parse_json, read_bytes
 from vllm_tools.spec.wheels import sha256
 

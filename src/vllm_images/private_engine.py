@@ -16,7 +16,7 @@ from pathlib import Path
 
 from vllm_images import debian, host_apt, network, paths, ui
 from vllm_images.credentials import redact
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 LABEL = "vllm-images.private=true"
 # A socket's path may have 107 bytes, which a state folder of the user's choice can exceed.

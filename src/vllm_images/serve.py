@@ -20,8 +20,8 @@ from vllm_images.credentials import redact
 from vllm_images.engine import Engine, container_name
 from vllm_images.network import host_network
 from vllm_images.serve_plan import Plan
-from vllm_tools.errors import ToolError
-from vllm_tools.launcher import api_key, key_middleware
+from vllm_tools.image.start import api_key, key_middleware
+from vllm_tools.spec.errors import ToolError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -13,8 +13,8 @@ from vllm_images.credentials import redact
 from vllm_images.engine import Engine, endpoint, labels_of, look_into, shares_loopback
 from vllm_images.network import Network, on_loopback
 from vllm_images.serve_plan import Plan, mount, read_options, volume
-from vllm_tools.errors import ToolError
-from vllm_tools.launcher import api_key
+from vllm_tools.image.start import api_key
+from vllm_tools.spec.errors import ToolError
 
 # On the host's network the image's user opens the port itself, and it is not root.
 _LOWEST_HOST_PORT = 1024

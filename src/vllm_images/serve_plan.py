@@ -15,10 +15,10 @@ from vllm_images import gpus, hub
 from vllm_images.engine import Engine, is_rootless
 from vllm_images.model import Model
 from vllm_images.network import Network, shared_bundle
-from vllm_tools import fast_start
-from vllm_tools.launcher import api_key, arguments
-from vllm_tools.launcher.key_middleware import OPEN_VARIABLE
-from vllm_tools.launcher.system import System
+from vllm_tools.image.start import api_key, arguments
+from vllm_tools.image.start import fast as fast_start
+from vllm_tools.image.start.key_middleware import OPEN_VARIABLE
+from vllm_tools.image.start.system import System
 
 MIB = 1 << 20
 _LOOPBACK = IPv4Address("127.0.0.1")

@@ -18,9 +18,9 @@ from vllm_images.credentials import redact
 from vllm_images.engine import Engine, container_name, image_size, labels_of, look_into
 from vllm_images.network import host_network
 from vllm_images.serve_plan import Plan
-from vllm_tools import fast_start
-from vllm_tools import warm as in_image
-from vllm_tools.errors import ToolError
+from vllm_tools.image.start import fast as fast_start
+from vllm_tools.image.start import warm as in_image
+from vllm_tools.spec.errors import ToolError
 
 LABEL = "vllm-images.warmed-on"
 # Podman's default format has no health check.

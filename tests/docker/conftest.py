@@ -11,7 +11,7 @@ from support.containers import Containers
 from support.stand_ins import tiny_cuda, upstream_hosts
 from vllm_images import engine as engines
 from vllm_images import hub, network
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 TARGETS = {"image": "vllm-openai", "test_image": "vllm-test", "dev_image": "vllm-dev"}
 

@@ -4,8 +4,8 @@ import pytest
 
 from support import manifests
 from support.launcher import API_SERVER, received, stand_in_image
-from vllm_tools.launcher.api_key import MIDDLEWARE
-from vllm_tools.launcher.main import REFUSED
+from vllm_tools.image.start.api_key import MIDDLEWARE
+from vllm_tools.image.start.main import REFUSED
 
 KEY = {"VLLM_API_KEY": "s3cret", "SKIP_STARTUP_CHECKS": "1"}
 # Stands in for the proxy's clients and for the two servers. It prints each status, and each key that is passed on.

@@ -6,7 +6,7 @@ import pytest
 
 from support.containers import RESTRICTED
 from support.launcher import API_SERVER, SITE, received, stand_in_image
-from vllm_tools.launcher.code_key import RECORD
+from vllm_tools.image.start.code_key import RECORD
 
 SERVE = ["a/model", "--kv-cache-memory-bytes=256M"]
 FILE = f"{SITE}/torch/nn/modules/linear.py"

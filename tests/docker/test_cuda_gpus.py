@@ -28,7 +28,7 @@ print(version.value)
 SUFFIXES = """
 import json, pathlib, subprocess, sys
 sys.path.insert(0, "/opt/vllm-images")
-from vllm_tools.gpu import fatbin
+from vllm_tools.common.gpu import fatbin
 
 pathlib.Path("/tmp/a.cu").write_text("__global__ void nothing() {}")
 pairs = [("80", "compute_80"), ("90a", "sm_90a"), ("120f", "sm_120f")]

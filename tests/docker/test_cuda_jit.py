@@ -15,7 +15,7 @@ TRITON = """
 import json, pathlib, subprocess, sys
 sys.path.insert(0, "/opt/vllm-images")
 import triton
-from vllm_tools.doctor.probes import triton_kernel
+from vllm_tools.image.verify.doctor.probes import triton_kernel
 
 pathlib.Path("/tmp/kernel.cubin").write_bytes(triton_kernel.cubin(90))
 command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "/tmp/kernel.cubin"]

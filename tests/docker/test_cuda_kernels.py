@@ -12,8 +12,8 @@ from support.command import fails, succeeds, vllm_images
 from support.sources import unpack_release
 from support.stand_in_driver import compile_driver
 from support.tiny_source import MAIN, MOE, cutlass_checkout, patch
-from vllm_tools.kernels import record
-from vllm_tools.wheel.archive import requires_dist
+from vllm_tools.common.kernels import record
+from vllm_tools.common.wheel.archive import requires_dist
 
 pytestmark = pytest.mark.cuda
 slow = pytest.mark.slow

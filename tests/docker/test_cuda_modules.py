@@ -18,7 +18,7 @@ PATCH = "--- /dev/null\n+++ b/vllm/added.py\n@@ -0,0 +1 @@\n+pass\n"
 FIND_A_MODULE = """
 import importlib.metadata, pathlib, sys
 sys.path.insert(0, "/opt/vllm-images")
-from vllm_tools.gpu.flashinfer import step
+from vllm_tools.common.gpu.flashinfer import step
 from vllm_tools.spec.gpus import gpu_named
 
 provider = pathlib.Path(step.__file__).with_name("provider.py")
@@ -50,7 +50,7 @@ print(json.dumps(found | {"on another GPU": sampler.is_aot}))
 NAMES = """
 import json, sys
 sys.path.insert(0, "/opt/vllm-images")
-from vllm_tools.gpu.flashinfer import modules
+from vllm_tools.common.gpu.flashinfer import modules
 from vllm_tools.spec.gpus import gpu_named
 print(json.dumps([spec.name for spec in modules.specs_for(gpu_named({gpu!r}))]))
 """

@@ -9,7 +9,7 @@ from support import builds
 from support.layers import digests_through
 from support.sources import unpack_release
 from vllm_images.paths import CONTEXT
-from vllm_tools.wheel.tree import apply_patch
+from vllm_tools.common.wheel.tree import apply_patch
 
 USE_THE_CHECKOUT = """
 import importlib.metadata, importlib.util, json, torch, vllm

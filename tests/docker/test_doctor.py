@@ -6,7 +6,7 @@ import pytest
 
 from support.launcher import SITE
 from vllm_images.doctor import doctor
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 LOCKED_DOWN = {
     "user": "12345:12345",

@@ -9,8 +9,8 @@ from support import builds, tiny_model
 from support.command import fails, succeeds, vllm_images
 from support.projects import write_image_file
 from support.tiny_model import NAME
-from vllm_tools.launcher import arguments, image_model
-from vllm_tools.model import WEIGHT_LAYERS, lock
+from vllm_tools.common.model import WEIGHT_LAYERS, lock
+from vllm_tools.image.start import arguments, image_model
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 

@@ -10,7 +10,7 @@ from support import builds, manual
 from support.layers import digests_through
 from support.stand_in_driver import with_stand_in_driver
 from vllm_images.network import host_network
-from vllm_tools.launcher.check_connectors import LOGGER_VARIABLE, SDK_LOGGER
+from vllm_tools.image.start.check_connectors import LOGGER_VARIABLE, SDK_LOGGER
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda]
 

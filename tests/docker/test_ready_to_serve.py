@@ -21,7 +21,7 @@ from support.probed_server import Server
 from support.tiny_model import NAME
 from vllm_images.warm import LABEL
 from vllm_images.warm import warm as warm_image
-from vllm_tools.warm import STORE, requests
+from vllm_tools.image.start.warm import STORE, requests
 
 pytestmark = pytest.mark.cpu
 slow = pytest.mark.slow

@@ -11,7 +11,7 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
 from vllm_images.report import report
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 # The same facts by other means: importlib, dpkg-query and du.
 SECOND_OPINION = """

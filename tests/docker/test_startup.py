@@ -127,7 +127,7 @@ def test_the_launcher_imports_nothing_heavy(run):
     command = ["-IX", "importtime", "/opt/vllm-images/bin/vllm", "serve", *FITS]
     result = run(command, entrypoint="python")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "vllm_tools.launcher.checks" in imported
+    assert "vllm_tools.image.start.checks" in imported
     assert not imported & {"torch", "vllm", "numpy", "yaml"}
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from vllm_tools.gpu import driver
-from vllm_tools.kernels import record
+from vllm_tools.common.gpu import driver
+from vllm_tools.common.kernels import record
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from vllm_tools.facts import IMAGE_JSON
+from vllm_tools.spec.facts import IMAGE_JSON
 
 HALF = {"dtype": torch.float16, "device": "cuda"}
 INTEGER = {"dtype": torch.int32, "device": "cuda"}

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from vllm_tools.gpu import driver, fatbin, inventory
+from vllm_tools.common.gpu import driver, fatbin, inventory
 
 
 def load(path, unit):

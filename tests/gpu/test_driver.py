@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from vllm_tools.doctor.context import Context
-from vllm_tools.doctor.probes import PROBES
-from vllm_tools.doctor.runner import run_probes
-from vllm_tools.gpu import compat, driver
-from vllm_tools.launcher import arguments, check_gpu
-from vllm_tools.launcher.findings import Start
-from vllm_tools.launcher.system import System
+from vllm_tools.common.gpu import compat, driver
+from vllm_tools.image.start import arguments, check_gpu
+from vllm_tools.image.start.findings import Start
+from vllm_tools.image.start.system import System
+from vllm_tools.image.verify.doctor.context import Context
+from vllm_tools.image.verify.doctor.probes import PROBES
+from vllm_tools.image.verify.doctor.runner import run_probes
 
 
 def counts(text):

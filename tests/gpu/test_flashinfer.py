@@ -9,8 +9,8 @@ os.environ["FLASHINFER_DISABLE_JIT"] = "1"
 import flashinfer
 import torch
 
-from vllm_tools.doctor.probes import sampler
-from vllm_tools.gpu.flashinfer import modules
+from vllm_tools.common.gpu.flashinfer import modules
+from vllm_tools.image.verify.doctor.probes import sampler
 
 LENGTH, HEADS, KV_HEADS = 320, 16, 2
 

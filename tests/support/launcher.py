@@ -4,10 +4,10 @@ import functools
 import json
 
 from support.stand_in_driver import ANSWERING_DRIVER
-from vllm_tools.facts import Facts
-from vllm_tools.launcher import arguments
-from vllm_tools.launcher.findings import Start
-from vllm_tools.launcher.system import System
+from vllm_tools.image.start import arguments
+from vllm_tools.image.start.findings import Start
+from vllm_tools.image.start.system import System
+from vllm_tools.spec.facts import Facts
 
 CPU_IMAGE = Facts(
     device="cpu",

@@ -15,7 +15,7 @@ SCRIPTS = {
     "strip-pins": "strip_pins.py",
     **{name: f"bin/{name}" for name in ("vllm-add", "vllm-doctor", "vllm-gate")},
     # The script in bin/ runs only in vllm-dev. It passes its arguments to this module.
-    "vllm-rebuild": "vllm_tools/kernels/__main__.py",
+    "vllm-rebuild": "vllm_tools/common/kernels/__main__.py",
 }
 
 

@@ -16,7 +16,7 @@ from support.loopback import answering
 from support.stand_ins import FROM_PYPI, RELEASE, stand_in_vllm, tiny_cuda
 from support.wheels import make_wheel
 from vllm_images.network import host_network
-from vllm_tools.kernels.cuda.cutlass import PARTS, VERSION_HEADER
+from vllm_tools.common.kernels.cuda.cutlass import PARTS, VERSION_HEADER
 from vllm_tools.spec.wheels import sha256
 
 MAIN, MOE = "_C_stable_libtorch", "_moe_C_stable_libtorch"

@@ -9,9 +9,9 @@ from support.command import fails, vllm_images
 from support.projects import write_image_file
 from vllm_images import offline
 from vllm_images.image_file import files, metadata, model
-from vllm_tools.errors import ToolError
-from vllm_tools.model import lock
+from vllm_tools.common.model import lock
 from vllm_tools.plan.pins import read_release
+from vllm_tools.spec.errors import ToolError
 
 JSON_READERS = {
     offline.MANIFEST: lambda folder: offline.Folder(folder).manifest,

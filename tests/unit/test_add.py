@@ -16,16 +16,16 @@ from uv import find_uv_bin
 
 from support.index import serve_index
 from support.wheels import make_wheel
-from vllm_tools import changes
-from vllm_tools.add import cli
-from vllm_tools.add.image import Image
-from vllm_tools.add.install import add
-from vllm_tools.add.record import record_installed
-from vllm_tools.add.request import Request
-from vllm_tools.errors import ToolError
-from vllm_tools.facts import read_facts
-from vllm_tools.gate import run_checks
-from vllm_tools.gate.environment import Environment
+from vllm_tools.image.install.add import cli
+from vllm_tools.image.install.add.image import Image
+from vllm_tools.image.install.add.install import add
+from vllm_tools.image.install.add.record import record_installed
+from vllm_tools.image.install.add.request import Request
+from vllm_tools.image.verify.gate import run_checks
+from vllm_tools.image.verify.gate.environment import Environment
+from vllm_tools.spec import changes
+from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.facts import read_facts
 from vllm_tools.spec.requirements import Pin, read_image_lock
 
 TRITON_URL = "https://example.com/triton-3.8.1%2Bcpu-cp312-abi3-linux_x86_64.whl"
@@ -560,8 +560,3 @@ def test_the_command_needs_root(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["vllm-add", "leaf"])
     with pytest.raises(ToolError, match="must run as root"):
         cli.main()
-
-
-def test_the_command_does_not_import_the_gate_until_it_runs_it():
-    source = "import sys, vllm_tools.add.cli; sys.exit('vllm_tools.gate' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", source]).returncode == 0

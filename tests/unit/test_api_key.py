@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_tools.errors import ToolError
-from vllm_tools.launcher import api_key
-from vllm_tools.launcher.key_middleware import RequireKey
+from vllm_tools.image.start import api_key
+from vllm_tools.image.start.key_middleware import RequireKey
+from vllm_tools.spec.errors import ToolError
 
 KEY = {"VLLM_API_KEY": "s3cret"}
 PREFLIGHT = {"origin": "https://example.com", "access-control-request-method": "POST"}

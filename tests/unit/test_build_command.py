@@ -20,7 +20,7 @@ from vllm_images.build.request import Request, dockerfile_default
 from vllm_images.build.sources import probe
 from vllm_images.model import Model
 from vllm_images.network import Network
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 
 @pytest.fixture(autouse=True)

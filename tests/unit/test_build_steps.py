@@ -9,7 +9,7 @@ from vllm_images import build
 from vllm_images.build import buildx
 from vllm_images.build.request import Request
 from vllm_images.network import Network
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 
 @pytest.fixture

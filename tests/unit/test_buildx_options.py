@@ -6,7 +6,7 @@ from vllm_images.build import buildx
 from vllm_images.build.recipe import make_recipe
 from vllm_images.build.request import Request
 from vllm_images.network import host_network
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 
 def recipe(**options):

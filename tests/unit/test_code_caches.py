@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.launcher import machine
-from vllm_tools.launcher import caches, code_caches, code_key
+from vllm_tools.image.start import caches, code_caches, code_key
 
 FILES = {
     "site/vllm/__init__.py": "",

@@ -3,7 +3,7 @@
 import pytest
 
 from support.tiny_source import write_files
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.steps import compile_cpu
 
 

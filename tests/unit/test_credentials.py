@@ -16,7 +16,7 @@ from vllm_images.credentials import redact, split_login
 from vllm_images.model import Model
 from vllm_images.network import Network, host_network, split_credentials
 from vllm_images.report.inventory import assemble
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 PASSWORDS = [f"Zq1{middle}Xv2" for middle in ("", "/", "#", "?", "@", " ", "@a/", "[", ":", "\n", '"', "é")]
 PASSWORDS += ["8080/Xv2", "Zq1@example.org/Xv2"]

@@ -8,13 +8,13 @@ from support.wheels import make_wheel
 from vllm_images.build.recipe import make_recipe
 from vllm_images.build.request import Request
 from vllm_images.network import Network
-from vllm_tools.errors import ToolError
-from vllm_tools.kernels.cmake import Unit
-from vllm_tools.kernels.cuda import cutlass
-from vllm_tools.kernels.includes import files_read
+from vllm_tools.common.kernels.cmake import Unit
+from vllm_tools.common.kernels.cuda import cutlass
+from vllm_tools.common.kernels.includes import files_read
+from vllm_tools.common.wheel import external, tree
 from vllm_tools.plan import cutlass as cutlass_step
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.options import settle
-from vllm_tools.wheel import external, tree
 
 H100 = ["--device", "cuda", "--gpu", "h100"]
 

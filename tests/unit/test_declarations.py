@@ -10,11 +10,11 @@ from vllm_images import cli
 from vllm_images.build import recipe, request
 from vllm_images.network import Network
 from vllm_images.paths import CONTEXT
-from vllm_tools.errors import ToolError
 from vllm_tools.plan.choices import choose
 from vllm_tools.plan.steps import imported_files
 from vllm_tools.spec import options
 from vllm_tools.spec.devices import DEVICES, IMAGE_TARGETS, RELEASE, VARIANTS
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.options import options_of, settle
 from vllm_tools.spec.platform import MACHINES
 from vllm_tools.spec.version import VERSION

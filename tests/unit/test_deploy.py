@@ -8,7 +8,7 @@ import yaml
 
 from support import manifests
 from support.launcher import POD, machine, start
-from vllm_tools.launcher import arguments, check_cpu, main
+from vllm_tools.image.start import arguments, check_cpu, main
 
 FILES = sorted(path.name for path in (manifests.DEPLOY / "kubernetes").glob("*.yaml"))
 PODS = ["cpu.yaml", "gpu.yaml", "offline.yaml"]

@@ -10,7 +10,7 @@ from support.scripted_docker import scripted_docker
 from vllm_images.build import disk
 from vllm_images.build.request import Request
 from vllm_images.engine import image_size
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 CLASSIC = {"DockerRootDir": "/var/lib/docker"}
 STORE = CLASSIC | {"DriverStatus": [["driver-type", "io.containerd.snapshotter.v1"]]}

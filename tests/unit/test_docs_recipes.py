@@ -18,7 +18,7 @@ from support.wheels import make_wheel
 from vllm_images import offline
 from vllm_images.paths import CONTEXT
 from vllm_images.serve import DEFAULT_MODEL
-from vllm_tools.launcher.arguments import parse
+from vllm_tools.image.start.arguments import parse
 from vllm_tools.spec.devices import IMAGE_TARGETS
 from vllm_tools.spec.wheels import sha256
 

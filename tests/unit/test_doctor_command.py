@@ -10,9 +10,9 @@ import pytest
 
 import vllm_tools
 from vllm_images import doctor
-from vllm_tools.doctor import cli
-from vllm_tools.doctor.report import Report
-from vllm_tools.findings import Finding
+from vllm_tools.image.verify.doctor import cli
+from vllm_tools.image.verify.doctor.report import Report
+from vllm_tools.spec.findings import Finding
 
 WARNING = Finding("triton-backend", "warning", "no triton-cpu", fix="add it")
 FAULT = Finding("libraries", "fault", "cannot be loaded", ["libnuma.so.1 is missing"], "install it")

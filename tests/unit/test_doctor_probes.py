@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from vllm_tools.doctor.context import Context
-from vllm_tools.doctor.probes import cublas, libraries, mxfp4, nvcc, triton_backend, vllm_op
-from vllm_tools.doctor.probes.compiler import CompileError
+from vllm_tools.image.verify.doctor.context import Context
+from vllm_tools.image.verify.doctor.probes import cublas, libraries, mxfp4, nvcc, triton_backend, vllm_op
+from vllm_tools.image.verify.doctor.probes.compiler import CompileError
 from vllm_tools.steps import cuda_home
 
 needs_gcc = pytest.mark.skipif(

@@ -7,14 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from vllm_tools.doctor.context import Context
-from vllm_tools.doctor.probes import PROBES, Probe
-from vllm_tools.doctor.runner import run_probes
-from vllm_tools.findings import Finding
+from vllm_tools.image.verify.doctor.context import Context
+from vllm_tools.image.verify.doctor.probes import PROBES, Probe
+from vllm_tools.image.verify.doctor.runner import run_probes
+from vllm_tools.spec.findings import Finding
 
-HEAD = (
-    "import os, signal, subprocess, sys, time\nfrom vllm_tools.findings import Finding\ndef probe(context):\n"
-)
+HEAD = "import os, signal, subprocess, sys, time\nfrom vllm_tools.spec.findings import Finding\ndef probe(context):\n"
 
 
 @pytest.fixture
@@ -104,7 +102,8 @@ def test_pythonpath_cannot_replace_what_the_gate_itself_imports(tmp_path, monkey
     # Only its start is under test, and hashing this whole environment would be slow.
     (tmp_path / "tools").mkdir()
     (tmp_path / "tools/light.py").write_text(
-        HEAD + "    import vllm_tools.gate\n    yield Finding('gate', 'ok', os.environ['PYTHONPATH'])"
+        HEAD
+        + "    import vllm_tools.image.verify.gate\n    yield Finding('gate', 'ok', os.environ['PYTHONPATH'])"
     )
     monkeypatch.syspath_prepend(tmp_path / "tools")
     probe = next(probe for probe in PROBES if probe.check == "gate")._replace(module="light")

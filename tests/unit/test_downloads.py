@@ -10,9 +10,9 @@ import pytest
 
 from support.index import serve_index
 from support.wheels import make_wheel
-from vllm_tools.build import network
-from vllm_tools.download import Downloader, links
-from vllm_tools.errors import ToolError
+from vllm_tools.common import network
+from vllm_tools.common.download import Downloader, links
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import Pin
 from vllm_tools.spec.wheels import sha256
 
@@ -28,7 +28,7 @@ def wheel(tmp_path):
 def server(wheel, monkeypatch):
     """Meets each request with the next of `faults`, and then with the wheel. `pauses` holds the client's."""
     served = SimpleNamespace(faults=[], pauses=[])
-    monkeypatch.setattr("vllm_tools.download.time", SimpleNamespace(sleep=served.pauses.append))
+    monkeypatch.setattr("vllm_tools.common.download.time", SimpleNamespace(sleep=served.pauses.append))
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -13,7 +13,7 @@ from support.scripted_docker import scripted_docker
 from vllm_images import base, cli, debian, engine, private_engine
 from vllm_images.network import Network
 from vllm_images.private_engine import PrivateEngine
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 INFO = {"ServerVersion": "28.0.0", "ClientInfo": {"Plugins": [{"Name": "buildx"}]}}
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from support.launcher import assert_outcome, machine, start
-from vllm_tools.fast_start import PROGRAM, RELEASES
-from vllm_tools.launcher import arguments, check_cpu, fast_start
+from vllm_tools.image.start import arguments, check_cpu, fast_start
+from vllm_tools.image.start.fast import PROGRAM, RELEASES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the images' code needs Linux")
 

@@ -14,8 +14,8 @@ import pytest
 import vllm_tools
 from support.wheels import make_wheel
 from vllm_images.paths import CONTEXT
-from vllm_tools.gate import cublas, run_checks
-from vllm_tools.gate.environment import Environment
+from vllm_tools.image.verify.gate import cublas, run_checks
+from vllm_tools.image.verify.gate.environment import Environment
 
 TRITON_URL = "https://example.com/v1/triton-3.8.0%2Bcpu-cp312-abi3-linux_x86_64.whl"
 TRITON = {"triton/__init__.py": "generic"}

@@ -13,7 +13,7 @@ import pytest
 
 import vllm_tools
 from support.wheels import make_wheel
-from vllm_tools.findings import Finding
+from vllm_tools.spec.findings import Finding
 
 EXTENSION = sysconfig.get_config_var("EXT_SUFFIX")
 NEVER_IMPORTED = "raise SystemExit('the gate imported this')"
@@ -21,7 +21,7 @@ OUR_CODE = [str(Path(package.__file__).parents[1]) for package in (vllm_tools, p
 CHECK = """
 import dataclasses, json, pathlib, sys
 sys.path += sys.argv[1:]
-from vllm_tools.gate import Environment, imports
+from vllm_tools.image.verify.gate import Environment, imports
 root = pathlib.Path(sys.prefix)
 environment = Environment.current(root / "image.json", root / "lock")
 print()

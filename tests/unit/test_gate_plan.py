@@ -7,8 +7,8 @@ import zipfile
 import pytest
 
 from support.wheels import make_wheel
-from vllm_tools.gate import plan, triton
-from vllm_tools.gate.environment import Environment
+from vllm_tools.image.verify.gate import plan, triton
+from vllm_tools.image.verify.gate.environment import Environment
 from vllm_tools.spec import debian
 
 FACTS = {"format": 1, "device": "cpu", "release": "1.0", "sources": "pypi", "arch": "x86_64"}

@@ -8,9 +8,9 @@ import pytest
 from support import gpu_code
 from support.manual import read
 from vllm_images.build.summary import newer_drivers
-from vllm_tools.errors import ToolError
-from vllm_tools.gpu import fatbin, inventory
-from vllm_tools.gpu.fatbin import Code
+from vllm_tools.common.gpu import fatbin, inventory
+from vllm_tools.common.gpu.fatbin import Code
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.gpus import GPUS, Target, cuda_of_ptx, dotted, driver_for, gpu_named, wanted_gpus
 
 

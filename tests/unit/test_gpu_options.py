@@ -15,10 +15,10 @@ from vllm_images.build.request import Request
 from vllm_images.build.summary import limits
 from vllm_images.image_file import apply, model
 from vllm_images.network import Network
-from vllm_tools.errors import ToolError
 from vllm_tools.plan.expected import expected_contents
 from vllm_tools.plan.gpus import flashinfer_targets
 from vllm_tools.spec.devices import RELEASE
+from vllm_tools.spec.errors import ToolError
 
 CDI = "--device=nvidia.com/gpu=all"
 DISCOVERED = {"DiscoveredDevices": [{"Source": "cdi", "ID": "nvidia.com/gpu=all"}]}

@@ -12,8 +12,8 @@ import pytest
 from support.guarded import GuardedRoot, make_wheels, pip_wheel
 from support.index import serve_index
 from support.wheels import make_wheel
-from vllm_tools.gate import files
-from vllm_tools.gate.environment import Environment
+from vllm_tools.image.verify.gate import files
+from vllm_tools.image.verify.gate.environment import Environment
 from vllm_tools.spec.requirements import read_image_lock
 
 WITHOUT_TRITON = {

@@ -4,10 +4,10 @@ import pytest
 
 from support.guarded import GuardedRoot, make_wheels
 from support.index import serve_index
-from vllm_tools.add.image import Image
-from vllm_tools.add.install import add
-from vllm_tools.add.request import Request
-from vllm_tools.facts import read_facts
+from vllm_tools.image.install.add.image import Image
+from vllm_tools.image.install.add.install import add
+from vllm_tools.image.install.add.request import Request
+from vllm_tools.spec.facts import read_facts
 
 LIBRARIES = {"nvidia-cublas": "13.8.2.12", "nvidia-nccl-cu13": "2.31.2"}
 INSTALLED = {

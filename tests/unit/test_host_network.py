@@ -15,7 +15,7 @@ from support.containers import free_port
 from support.loopback import answering
 from vllm_images import debian, host_apt, network
 from vllm_images.network import Network, explain, host_network, split_credentials
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 needs_apt = pytest.mark.skipif(not shutil.which("apt-get"), reason="needs apt")
 pip_settings = network._pip_settings

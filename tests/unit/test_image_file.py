@@ -17,8 +17,8 @@ from support.self_signed import write_certificate
 from vllm_images.image_file import files, model, schema
 from vllm_images.image_file.wanted import read_wanted
 from vllm_images.paths import CONTEXT
-from vllm_tools.errors import ToolError
 from vllm_tools.spec.debian import wanted_packages
+from vllm_tools.spec.errors import ToolError
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ from support.wheels import make_wheel
 from vllm_images.image_file import check, model
 from vllm_images.image_file.lock import lock_file
 from vllm_images.lock import lock_release, store
-from vllm_tools.errors import ToolError
 from vllm_tools.plan.additions import read_additions
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import read_lock
 from vllm_tools.spec.wheels import sha256
 

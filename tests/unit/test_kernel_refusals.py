@@ -3,8 +3,8 @@
 import pytest
 
 from support.tiny_source import write_files
-from vllm_tools.errors import ToolError
-from vllm_tools.kernels.cuda import in_place
+from vllm_tools.common.kernels.cuda import in_place
+from vllm_tools.spec.errors import ToolError
 
 PIN = "cmake/external_projects/attention.cmake"
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support.launcher import API_SERVER
-from vllm_tools.launcher import arguments, commands, main
+from vllm_tools.image.start import arguments, commands, main
 
 
 @pytest.mark.parametrize("words", [[], ["org/model", "--port", "1"], ["--model", "org/model"], ["gpt2"]])

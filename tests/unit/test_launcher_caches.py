@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from support.launcher import machine
-from vllm_tools.launcher import caches, recovery
-from vllm_tools.launcher.main import link_missing
+from vllm_tools.image.start import caches, recovery
+from vllm_tools.image.start.main import link_missing
 
 HOME = {"HOME": "/home/vllm"}
 CPU = "vendor_id : GenuineIntel\ncpu family : 6\nmodel : 85\ncpu MHz : 2000\nflags : sse avx2\n\n"

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from support.launcher import POD, assert_outcome, machine, start
-from vllm_tools.launcher import caches, check_cpu, check_gpu, check_storage, checks
-from vllm_tools.launcher.findings import GIB, MIB
+from vllm_tools.image.start import caches, check_cpu, check_gpu, check_storage, checks
+from vllm_tools.image.start.findings import GIB, MIB
 from vllm_tools.spec.devices import DEVICES
 
 AVX512 = "avx2 avx512f avx512vl avx512bw avx512dq"

@@ -3,7 +3,7 @@
 import pytest
 
 from support.launcher import assert_outcome, machine, start
-from vllm_tools.launcher.check_connectors import kv_connectors
+from vllm_tools.image.start.check_connectors import kv_connectors
 
 NIXL = "--kv-transfer-config.kv_connector=NixlConnector"
 

@@ -9,13 +9,13 @@ import sys
 import pytest
 
 from support.launcher import POD, machine
-from vllm_tools.launcher import commands, crash
-from vllm_tools.launcher.findings import GIB
+from vllm_tools.image.start import commands, crash
+from vllm_tools.image.start.findings import GIB
 
 V2 = {"memory.max": 3 * GIB, "memory.events": "low 0\nmax 9\noom 5\noom_kill 2\noom_group_kill 1"}
 V1 = {"memory.limit_in_bytes": 3 * GIB, "memory.oom_control": "oom_kill_disable 0\nunder_oom 0\noom_kill 2"}
 SUPERVISE = (
-    "import sys; from vllm_tools.launcher import init;"
+    "import sys; from vllm_tools.image.start import init;"
     "sys.exit(init.supervise([sys.executable, '-c', sys.argv[1]], None, lambda status: 50 + status))"
 )
 SERVER = """

@@ -9,15 +9,15 @@ import pytest
 from support import gpu_code
 from support.launcher import POD, assert_outcome, machine, start
 from support.stand_in_driver import compat_package, compile_driver
-from vllm_tools.doctor.context import Context
-from vllm_tools.doctor.probes import PROBES, sampler
-from vllm_tools.doctor.runner import run_probes
-from vllm_tools.errors import ToolError
-from vllm_tools.gpu import compat, driver, environment
-from vllm_tools.kernels import record
-from vllm_tools.launcher import check_gpu
-from vllm_tools.launcher.findings import GIB
+from vllm_tools.common.gpu import compat, driver, environment
+from vllm_tools.common.kernels import record
+from vllm_tools.image.start import check_gpu
+from vllm_tools.image.start.findings import GIB
+from vllm_tools.image.verify.doctor.context import Context
+from vllm_tools.image.verify.doctor.probes import PROBES, sampler
+from vllm_tools.image.verify.doctor.runner import run_probes
 from vllm_tools.plan import cuda_compat as compat_step
+from vllm_tools.spec.errors import ToolError
 
 ON = {"VLLM_ENABLE_CUDA_COMPATIBILITY": "1"}
 H100, RTX_5090 = {"STAND_IN_GPU": "90"}, {"STAND_IN_GPU": "120"}

@@ -11,8 +11,8 @@ import threading
 import pytest
 
 from support.self_signed import write_certificate
-from vllm_tools.launcher import health
-from vllm_tools.launcher.arguments import Options
+from vllm_tools.image.start import health
+from vllm_tools.image.start.arguments import Options
 
 
 @contextlib.contextmanager

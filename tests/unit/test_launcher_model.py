@@ -4,9 +4,9 @@ import shlex
 
 import pytest
 
-from vllm_tools.errors import ToolError
-from vllm_tools.launcher import image_model
-from vllm_tools.model import own_path
+from vllm_tools.common.model import own_path
+from vllm_tools.image.start import image_model
+from vllm_tools.spec.errors import ToolError
 
 COMMIT = "0" * 40
 RECORDED = "--max-model-len 64 --enable-prefix-caching --seed -1 -tp 2"

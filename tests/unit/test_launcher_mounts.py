@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from support.launcher import POD, SITE, assert_outcome, machine, start
-from vllm_tools.launcher import caches, check_model, check_mounts, check_storage
-from vllm_tools.launcher.findings import MIB
+from vllm_tools.image.start import caches, check_model, check_mounts, check_storage
+from vllm_tools.image.start.findings import MIB
 
 OFFICIAL = "/usr/local/lib/python3.12/dist-packages"
 SYSTEM = "/usr/local/lib/python3.13/dist-packages"

@@ -6,8 +6,8 @@ from importlib.machinery import EXTENSION_SUFFIXES
 import pytest
 
 from support.launcher import assert_outcome, machine, start
-from vllm_tools import changes
-from vllm_tools.launcher import check_packages
+from vllm_tools.image.start import check_packages
+from vllm_tools.spec import changes
 
 INSTALLED = ["torch/__init__.py", "torch/hub.py", "nvidia/cudnn/lib.so", "pydantic/__init__.py"]
 EXTENSION = EXTENSION_SUFFIXES[0]

@@ -12,8 +12,8 @@ from support.wheels import make_wheel
 from vllm_images import paths
 from vllm_images.lock import lock_release, reqfile
 from vllm_images.lock.store import contents
-from vllm_tools.errors import ToolError
 from vllm_tools.spec import requirements
+from vllm_tools.spec.errors import ToolError
 
 
 @pytest.fixture(scope="module")

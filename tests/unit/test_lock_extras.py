@@ -13,10 +13,10 @@ from vllm_images.image_file import model
 from vllm_images.image_file.lock import lock_file
 from vllm_images.lock import lock_release, store
 from vllm_images.paths import CONTEXT
-from vllm_tools.errors import ToolError
-from vllm_tools.launcher.check_connectors import kv_connectors
+from vllm_tools.image.start.check_connectors import kv_connectors
 from vllm_tools.plan.choices import choose
 from vllm_tools.plan.slices import runtime_slices
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import read_lock
 
 CONNECTORS = "lmcache >= 0.5\nnixl == 1\nmooncake-transfer-engine == 1\n"

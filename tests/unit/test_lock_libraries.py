@@ -14,7 +14,7 @@ from vllm_images.image_file.lock import lock_file
 from vllm_images.lock import libraries, lock_release
 from vllm_images.lock.store import contents
 from vllm_images.lock.tree import DOCKERFILE, Tree
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.libraries import faulty_range, is_raised
 from vllm_tools.spec.requirements import read_lock
 

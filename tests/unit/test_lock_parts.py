@@ -15,8 +15,8 @@ from vllm_images.lock.cpu_torch import cpu_torch
 from vllm_images.lock.resolver import Resolver
 from vllm_images.lock.tree import Tree
 from vllm_images.network import Network
-from vllm_tools.errors import ToolError
 from vllm_tools.spec import requirements
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import Pin
 
 

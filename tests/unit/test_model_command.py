@@ -18,7 +18,7 @@ from vllm_images.image_file import model as image_files
 from vllm_images.image_file import model_table
 from vllm_images.network import Network
 from vllm_images.paths import CONTEXT
-from vllm_tools.model import lock
+from vllm_tools.common.model import lock
 from vllm_tools.spec.wheels import sha256
 
 
@@ -100,7 +100,8 @@ def test_a_mirrors_wrong_bytes_in_a_small_file_are_not_locked(hub, file):
 
 def test_a_build_downloads_only_what_an_earlier_one_did_not_get(hub, tmp_path):
     program = (
-        "import sys; from pathlib import Path; from vllm_tools.model import lock, step; "
+        "import sys; from pathlib import Path; from vllm_tools.common.model import lock; "
+        "from vllm_tools.steps import model as step; "
         "context, kept, out = map(Path, sys.argv[1:]); step.download(lock.read_lock(context), kept, out, None)"
     )
     command = [sys.executable, "-c", program, printed(hub, "--model", NAME)["model"], "kept", "out"]

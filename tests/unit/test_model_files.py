@@ -8,12 +8,12 @@ import zipfile
 import pytest
 
 from support import tiny_model
-from vllm_tools.errors import ToolError
-from vllm_tools.model import WEIGHT_LAYERS, lock
-from vllm_tools.model.folder import chosen_files
-from vllm_tools.model.selection import select
-from vllm_tools.model.wanted import Wanted, wanted
+from vllm_tools.common.model import WEIGHT_LAYERS, lock
+from vllm_tools.common.model.folder import chosen_files
+from vllm_tools.common.model.selection import select
+from vllm_tools.common.model.wanted import Wanted, wanted
 from vllm_tools.plan.model import model_input
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.steps import model as step
 
 INDEX = "model.safetensors.index.json"

@@ -13,7 +13,7 @@ from support.wheels import make_wheel
 from vllm_images import cli, fetch, offline, state
 from vllm_images.build.request import Request
 from vllm_images.network import Network
-from vllm_tools.download import Downloader
+from vllm_tools.common.download import Downloader
 from vllm_tools.spec.requirements import Pin
 from vllm_tools.spec.wheels import sha256
 

@@ -7,14 +7,14 @@ import pytest
 from support.stand_ins import stand_in_triton
 from support.wheels import make_wheel
 from vllm_images.paths import CONTEXT
-from vllm_tools.errors import ToolError
-from vllm_tools.kernels import native_isa
+from vllm_tools.common.kernels import native_isa
 from vllm_tools.plan.choices import choose
 from vllm_tools.plan.expected import expected_contents
 from vllm_tools.plan.pins import read_release
 from vllm_tools.plan.slices import later_slice, runtime_slices
 from vllm_tools.plan.wheelhouse import read_wheelhouse
 from vllm_tools.spec.devices import IMAGE_TARGETS
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import read_lock
 
 LOCKS = CONTEXT / "requirements"

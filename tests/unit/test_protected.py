@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from vllm_tools import changes, protected
-from vllm_tools.errors import ToolError
-from vllm_tools.facts import read_facts
+from vllm_tools.spec import changes, protected
+from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.facts import read_facts
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -14,7 +14,7 @@ from cyclonedx.validation.json import JsonStrictValidator
 from support.scripted_docker import scripted_docker
 from vllm_images.report import collect, page, report, sbom, terminal, treemap
 from vllm_images.report.inventory import assemble, take_inventory
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 SITE = "opt/venv/lib/python3.13/site-packages"
 HOSTILE = '</title><script>alert("x")</script>[bold]&amp;'

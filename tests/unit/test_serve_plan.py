@@ -20,7 +20,7 @@ from vllm_images import serve, serve_checks, serve_plan
 from vllm_images.model import Model
 from vllm_images.network import Network
 from vllm_images.serve_plan import Plan
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 GIB = 1 << 30
 

@@ -10,9 +10,9 @@ from support.tiny_source import write_files
 from vllm_images import state
 from vllm_images.build import contexts
 from vllm_images.image_file.files import copy_project
-from vllm_tools.errors import ToolError
+from vllm_tools.common.wheel.checkout import Checkout
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.steps import patch as source
-from vllm_tools.wheel.checkout import Checkout
 
 RELEASE = {
     "setup.py": "a\n",

@@ -13,7 +13,7 @@ from vllm_images import base, build, debian, network, paths, state
 from vllm_images.build import sources
 from vllm_images.build.request import Request
 from vllm_images.network import Network
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 DAMAGE = pytest.mark.parametrize("damage", [b"", b"\0" * 20, b"\xff\xfe\x80", b"two\nlines"])
 RELEASE = {"release": "1"}

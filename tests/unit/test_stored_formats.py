@@ -7,18 +7,18 @@ from pathlib import Path
 from support.command import succeeds, vllm_images
 from vllm_images import offline, state
 from vllm_images.build.request import Request
-from vllm_tools.changes import read_changes
-from vllm_tools.facts import read_facts
-from vllm_tools.gate.environment import Environment
-from vllm_tools.gate.plan import read_plan
-from vllm_tools.gpu import inventory
-from vllm_tools.kernels import record
-from vllm_tools.launcher import warm_caches
-from vllm_tools.launcher.system import System
-from vllm_tools.model import lock as model_lock
-from vllm_tools.model.wanted import wanted
+from vllm_tools.common.gpu import inventory
+from vllm_tools.common.kernels import record
+from vllm_tools.common.model import lock as model_lock
+from vllm_tools.common.model.wanted import wanted
+from vllm_tools.image.start import warm_caches
+from vllm_tools.image.start.system import System
+from vllm_tools.image.verify.gate.environment import Environment
+from vllm_tools.image.verify.gate.plan import read_plan
 from vllm_tools.plan.choices import choose
 from vllm_tools.plan.slices import runtime_slices, vllm_slices
+from vllm_tools.spec.changes import read_changes
+from vllm_tools.spec.facts import read_facts
 from vllm_tools.spec.requirements import read_receipts
 
 SAMPLES = Path(__file__).parents[1] / "released/samples"

@@ -5,12 +5,12 @@ import json
 import pytest
 
 from support.launcher import machine
-from vllm_tools.errors import ToolError
-from vllm_tools.launcher import warm_caches
-from vllm_tools.launcher.caches import PRIVATE_FOLDERS
-from vllm_tools.launcher.commands import CODE_KEY
+from vllm_tools.image.start import warm_caches
+from vllm_tools.image.start.caches import PRIVATE_FOLDERS
+from vllm_tools.image.start.commands import CODE_KEY
+from vllm_tools.image.start.warm import CACHES, layer
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.secrets import secret_values
-from vllm_tools.warm import CACHES, layer
 
 WORDS = ["/", "--max-model-len=64"]
 FILES = {

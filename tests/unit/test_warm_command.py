@@ -10,9 +10,9 @@ from vllm_images import warm
 from vllm_images.engine import Engine
 from vllm_images.network import Network
 from vllm_images.serve_plan import Plan
-from vllm_tools.errors import ToolError
-from vllm_tools.model import VARIABLE
-from vllm_tools.warm import RUNS
+from vllm_tools.common.model import VARIABLE
+from vllm_tools.image.start.warm import RUNS
+from vllm_tools.spec.errors import ToolError
 
 CPU = {"vllm-images.device": "cpu"}
 

@@ -6,13 +6,13 @@ import pytest
 from packaging.requirements import Requirement
 
 from support.wheels import make_wheel
-from vllm_tools.build.record import Record
-from vllm_tools.build.slim import slim
-from vllm_tools.errors import ToolError
-from vllm_tools.wheel import tree
-from vllm_tools.wheel.archive import requires_dist, write_wheel
-from vllm_tools.wheel.assemble import new_metadata
-from vllm_tools.wheel.requirements import check_lock_meets, link_to_torch, source_requirements
+from vllm_tools.common.record import Record
+from vllm_tools.common.slim import slim
+from vllm_tools.common.wheel import tree
+from vllm_tools.common.wheel.archive import requires_dist, write_wheel
+from vllm_tools.common.wheel.assemble import new_metadata
+from vllm_tools.common.wheel.requirements import check_lock_meets, link_to_torch, source_requirements
+from vllm_tools.spec.errors import ToolError
 
 TRITON_URL = "https://example.com/triton-3.8.0+cpu-cp312-abi3-manylinux_2_28_x86_64.whl"
 PATCH = "--- a/vllm/a.py\n+++ b/vllm/a.py\n@@ -1,2 +1,2 @@\n # café\n-x = 1\n+x = 2\n"

@@ -12,7 +12,7 @@ from vllm_images.acceptance.results import Result, junit
 from vllm_images.acceptance.server import Failed, Pod, Server, prepare_pod
 from vllm_images.doctor import examine
 from vllm_images.engine import Engine, labels_of, require_image
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 COULD_NOT_TEST = 2
 _STATUS = {"ok": "passed", "warning": "passed", "fault": "failed", "skipped": "skipped", "unknown": "error"}

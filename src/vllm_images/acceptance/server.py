@@ -16,7 +16,7 @@ from vllm_images import gpus, hub, serve, ui
 from vllm_images.engine import Engine, container_name
 from vllm_images.network import host_network
 from vllm_images.serve_plan import ON_LOOPBACK, Plan, local_model, mount, volume
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 # As OpenShift assigns it: an ID that the image does not know, in group 0.
 USER = "54321:0"

@@ -20,8 +20,8 @@ from vllm_images.build.request import Request
 from vllm_images.build.summary import compiled_limits, driver_limits, exported_wheel, limits
 from vllm_images.engine import Engine, connect, endpoint, image_size, is_remote, labels_of
 from vllm_images.network import host_network
-from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import WHEEL_TARGET, device_named
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.platform import MACHINES
 from vllm_tools.spec.secrets import hide_settings
 

@@ -16,8 +16,8 @@ from vllm_images.build.request import dockerfile
 from vllm_images.credentials import redact
 from vllm_images.engine import Engine, endpoint, is_remote, shares_loopback, uses_containerd_store
 from vllm_images.network import on_loopback
-from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import IMAGE_TARGETS
+from vllm_tools.spec.errors import ToolError
 
 NETRC_VARIABLE = "VLLM_IMAGES_NETRC"
 TOKEN_VARIABLE = "HF_TOKEN"

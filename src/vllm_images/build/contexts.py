@@ -11,10 +11,10 @@ from pathlib import Path, PurePosixPath
 
 from vllm_images import paths
 from vllm_images.image_file.files import say_left_out
+from vllm_tools.common.wheel import tree
+from vllm_tools.common.wheel.checkout import CHOSEN, Checkout
 from vllm_tools.spec.files import read_bytes
 from vllm_tools.spec.requirements import Pin
-from vllm_tools.wheel import tree
-from vllm_tools.wheel.checkout import CHOSEN, Checkout
 
 # vLLM tracks files in these folders that its own rules ignore.
 _PARTLY_IGNORED = ("benchmarks", "csrc", "tests", "vllm")

@@ -10,8 +10,8 @@ from vllm_images import ui
 from vllm_images.build.request import Request
 from vllm_images.engine import Engine, in_virtual_machine, uses_containerd_store
 from vllm_images.private_engine import LABEL
-from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import DEVICES
+from vllm_tools.spec.errors import ToolError
 
 GB = 10**9
 DISK_FLOOR = 2 * GB

@@ -18,15 +18,15 @@ from vllm_images.credentials import redact
 from vllm_images.engine import ARCH_NAMES, is_remote
 from vllm_images.image_file.check import stale
 from vllm_images.network import Network, require_http, split_credentials
-from vllm_tools.changes import LABEL as OVERRIDES_LABEL
-from vllm_tools.errors import ToolError
-from vllm_tools.kernels import EXTENSIONS, native_isa
+from vllm_tools.common.kernels import EXTENSIONS, native_isa
 from vllm_tools.plan.choices import Choices, choose, refuse_secrets
 from vllm_tools.plan.pins import read_release
 from vllm_tools.plan.wheelhouse import read_wheelhouse
 from vllm_tools.spec import secrets
+from vllm_tools.spec.changes import LABEL as OVERRIDES_LABEL
 from vllm_tools.spec.debian import listed_packages, wanted_packages
 from vllm_tools.spec.devices import VARIANTS, device_named, one_of
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.gpus import wanted_gpus
 from vllm_tools.spec.options import OPTIONS, options_of, settle
 from vllm_tools.spec.platform import MACHINES

@@ -7,9 +7,9 @@ from typing import Any
 from vllm_images import paths
 from vllm_images.image_file.model import ImageFile, check_labels
 from vllm_images.model import Model
-from vllm_tools.errors import ToolError
 from vllm_tools.spec import devices, secrets
 from vllm_tools.spec.devices import WHEEL_TARGET, device_named, one_of
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.options import OPTIONS, Option, settle
 
 DEVICES = tuple(devices.DEVICES)

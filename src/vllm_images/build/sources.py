@@ -11,7 +11,7 @@ import httpx
 
 from vllm_images import paths, state, ui
 from vllm_images.network import Network
-from vllm_tools.download import links
+from vllm_tools.common.download import links
 from vllm_tools.plan.slices import triton_cpu_url
 
 DEADLINE = 3.0

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from vllm_images.build.recipe import Recipe
 from vllm_images.engine import Engine, look_into
-from vllm_tools.build import VENV
-from vllm_tools.gpu import inventory
-from vllm_tools.kernels import EXTENSIONS, record
+from vllm_tools.common import VENV
+from vllm_tools.common.gpu import inventory
+from vllm_tools.common.kernels import EXTENSIONS, record
 from vllm_tools.plan.choices import Choices
 from vllm_tools.plan.gpus import flashinfer_targets, has_prebuilt_modules
 from vllm_tools.spec import extras

@@ -15,8 +15,8 @@ from packaging.utils import canonicalize_name
 from vllm_images.engine import Engine, container_name, image_size, require_image
 from vllm_images.report.collect import headers
 from vllm_images.report.inventory import list_python_packages, read_history
-from vllm_tools.errors import ToolError
 from vllm_tools.spec import secrets
+from vllm_tools.spec.errors import ToolError
 
 _SETTINGS = (
     "User",

@@ -7,8 +7,7 @@ from vllm_images import ui
 from vllm_images.image_file import model_table
 from vllm_images.image_file.model import ImageFile
 from vllm_images.image_file.wanted import Wanted, read_wanted
-from vllm_tools.errors import ToolError
-from vllm_tools.model.lock import NAME as MODEL_NAME
+from vllm_tools.common.model.lock import NAME as MODEL_NAME
 from vllm_tools.plan.additions import (
     RECORD,
     damaged,
@@ -20,6 +19,7 @@ from vllm_tools.plan.additions import (
     refuse_conflicts,
 )
 from vllm_tools.spec.devices import VARIANTS, Variant, device_named
+from vllm_tools.spec.errors import ToolError
 
 MODEL_LOCK, MODEL_DIGEST = (f"{model_table.FOLDER}/{name}" for name in (MODEL_NAME, "digest.txt"))
 

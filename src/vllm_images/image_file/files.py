@@ -16,12 +16,12 @@ from pathlib import Path
 from vllm_images import paths, ui
 from vllm_images.image_file.model import ImageFile
 from vllm_images.network import Network
-from vllm_tools.errors import ToolError
+from vllm_tools.common.wheel.checkout import Checkout
+from vllm_tools.common.wheel.tree import listed
 from vllm_tools.plan.additions import Local
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.files import read_bytes
 from vllm_tools.spec.wheels import file_name, sha256
-from vllm_tools.wheel.checkout import Checkout
-from vllm_tools.wheel.tree import listed
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?(?:-----END CERTIFICATE-----|\Z)", re.DOTALL)
 _LEFTOVERS = (".git", ".venv", ".tox", ".*_cache", "__pycache__", "*.egg-info", "vllm-image.*")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from vllm_images import ui
 from vllm_images.image_file.model import NAME
-from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import RELEASE
+from vllm_tools.spec.errors import ToolError
 
 
 def init(folder: Path) -> None:

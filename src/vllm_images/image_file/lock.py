@@ -22,13 +22,13 @@ from vllm_images.lock.resolver import Resolver
 from vllm_images.lock.solve import with_earlier_hashes
 from vllm_images.lock.tree import Tree
 from vllm_images.network import host_network
-from vllm_tools import protected
-from vllm_tools.changes import FROM_IMAGE_FILE
-from vllm_tools.errors import ToolError
 from vllm_tools.plan.additions import RECORD, Local, read_record, read_text, record_text, sealed
 from vllm_tools.plan.extras import checked_extras
 from vllm_tools.plan.pins import read_release
+from vllm_tools.spec import protected
+from vllm_tools.spec.changes import FROM_IMAGE_FILE
 from vllm_tools.spec.devices import Variant
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import read_file
 
 ADDITIONS = Path(FROM_IMAGE_FILE).stem

@@ -10,7 +10,7 @@ import httpx
 from packaging.requirements import Requirement
 
 from vllm_images.network import Network, explain
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.files import parse_toml
 from vllm_tools.spec.requirements import Pin
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm_images import ui
-from vllm_tools.errors import ToolError
 from vllm_tools.spec import secrets
 from vllm_tools.spec.devices import RELEASE, Variant, device_named, one_of
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.files import parse_toml, read_bytes, refuse_conflict
 from vllm_tools.spec.options import OPTIONS
 from vllm_tools.spec.platform import MACHINES

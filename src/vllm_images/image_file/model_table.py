@@ -6,7 +6,7 @@ from vllm_images import model as models
 from vllm_images import ui
 from vllm_images.image_file.model import ImageFile
 from vllm_images.network import Network
-from vllm_tools.model import lock
+from vllm_tools.common.model import lock
 
 FOLDER = "model"
 

@@ -11,8 +11,8 @@ from packaging.version import InvalidVersion, Version
 from vllm_images.image_file import model_table
 from vllm_images.image_file.check import MODEL_DIGEST, MODEL_LOCK, model_digest
 from vllm_images.image_file.model import ImageFile
-from vllm_tools.errors import ToolError
 from vllm_tools.plan.additions import RECORD, mark, pin_files, read_record, read_text, record_text
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.files import parse_json
 from vllm_tools.spec.requirements import Pin, logical_lines, parse_entry
 

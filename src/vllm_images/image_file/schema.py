@@ -15,8 +15,8 @@ from pydantic import (
 )
 
 from vllm_images.image_file.model import FLAGS, NAME, PLATFORMS, ImageFile
-from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import DEVICES
+from vllm_tools.spec.errors import ToolError
 
 _MAX_LENGTH = 2**15
 _STRICT = ConfigDict(extra="forbid", strict=True)

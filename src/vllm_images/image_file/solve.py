@@ -20,11 +20,10 @@ from vllm_images.lock import inputs, libraries, upgrade
 from vllm_images.lock.model import VLLM_EXTRAS, Pins, public, versions
 from vllm_images.lock.resolver import NoSolution, Resolver, exact
 from vllm_images.lock.tree import Tree
-from vllm_tools import protected
-from vllm_tools.errors import ToolError
-from vllm_tools.facts import Facts
-from vllm_tools.spec import extras
+from vllm_tools.spec import extras, protected
 from vllm_tools.spec.devices import Variant
+from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.facts import Facts
 from vllm_tools.spec.platform import image_environment
 from vllm_tools.spec.requirements import Entry
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from vllm_images import paths, ui
 from vllm_images.network import host_network
-from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import VARIANTS, Variant, device_named
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.platform import ARCHES
 
 from . import inputs, lockfile, store

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import TORCH_FAMILY
+from vllm_tools.spec.errors import ToolError
 
 from .index import Index
 from .model import Pins

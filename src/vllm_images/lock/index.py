@@ -10,8 +10,8 @@ from packaging.version import Version
 
 from vllm_images import paths
 from vllm_images.network import Network
-from vllm_tools.download import offered_hashes
-from vllm_tools.errors import ToolError
+from vllm_tools.common.download import offered_hashes
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.wheels import sha256
 
 

@@ -10,8 +10,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from vllm_images import paths
-from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import DEVICES, TORCH_FAMILY
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.platform import ARCHES
 from vllm_tools.spec.requirements import Entry, read
 from vllm_tools.spec.wheels import file_name

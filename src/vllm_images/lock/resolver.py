@@ -15,7 +15,7 @@ from typing import Any
 from uv import find_uv_bin
 
 from vllm_images.network import Network
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.platform import PYTHON_FULL_VERSION
 from vllm_tools.spec.requirements import Pin
 

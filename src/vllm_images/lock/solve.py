@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from vllm_images import ui
 from vllm_images.network import Network
-from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import TORCH_FAMILY, VARIANTS, Variant
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.platform import ARCHES
 
 from . import give_way, inputs, libraries

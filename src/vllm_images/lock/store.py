@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vllm_images import paths, ui
-from vllm_tools.errors import ToolError
 from vllm_tools.plan.pins import read_release
 from vllm_tools.spec.devices import VARIANTS
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import read
 
 from . import reqfile

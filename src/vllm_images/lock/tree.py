@@ -8,8 +8,8 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import TORCH_FAMILY
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import Entry, read
 
 from . import reqfile

@@ -8,9 +8,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from vllm_images import ui
-from vllm_tools import protected
-from vllm_tools.errors import ToolError
-from vllm_tools.facts import Facts
+from vllm_tools.spec import protected
+from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.facts import Facts
 from vllm_tools.spec.requirements import Entry
 
 from .resolver import NoSolution, Resolver

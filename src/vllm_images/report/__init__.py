@@ -7,7 +7,7 @@ from vllm_images import ui
 from vllm_images.engine import Engine
 from vllm_images.report import page, sbom, terminal
 from vllm_images.report.inventory import take_inventory
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 
 def report(engine: Engine, image: str, output_dir: Path) -> None:

@@ -12,8 +12,8 @@ from packaging.utils import canonicalize_name
 
 from vllm_images.credentials import redact
 from vllm_images.engine import Engine, container_name
-from vllm_tools.errors import ToolError
 from vllm_tools.spec import requirements
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.secrets import hide_settings
 
 KINDS = {"python": "Python packages", "debian": "Debian packages", "loose": "Files in no package"}

@@ -13,9 +13,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vllm_tools.changes import FROM_IMAGE_FILE
-from vllm_tools.errors import ToolError
 from vllm_tools.plan.pins import read_release
+from vllm_tools.spec.changes import FROM_IMAGE_FILE
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.extras import lock_groups
 from vllm_tools.spec.files import parse_json, read_bytes, refuse_conflict
 from vllm_tools.spec.requirements import Pin, parse_entry, read_lock

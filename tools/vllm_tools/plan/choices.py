@@ -8,8 +8,7 @@ from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from vllm_tools.errors import ToolError
-from vllm_tools.kernels import EXTENSIONS
+from vllm_tools.common.kernels import EXTENSIONS
 from vllm_tools.plan.additions import LOCK_AGAIN, Additions, read_additions
 from vllm_tools.plan.extras import checked_extras
 from vllm_tools.plan.pins import read_release
@@ -17,6 +16,7 @@ from vllm_tools.plan.wheelhouse import read_wheelhouse
 from vllm_tools.spec import secrets
 from vllm_tools.spec.debian import wanted_packages
 from vllm_tools.spec.devices import device_named, one_of
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.extras import debian_packages, left_out_by
 from vllm_tools.spec.gpus import Target, wanted_gpus
 from vllm_tools.spec.options import settle

@@ -5,8 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from vllm_tools import errors
-from vllm_tools.gpu.compat import FOLDER
+from vllm_tools.common.gpu.compat import FOLDER
+from vllm_tools.spec import errors
 from vllm_tools.spec.gpus import CUDA, dotted
 
 REQUIRED = ("libcuda.so.1", "libnvidia-ptxjitcompiler.so.1")

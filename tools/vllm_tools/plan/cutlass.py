@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from vllm_tools import errors
-from vllm_tools.kernels.cuda.cutlass import PARTS, VERSION_HEADER, version
+from vllm_tools.common.kernels.cuda.cutlass import PARTS, VERSION_HEADER, version
+from vllm_tools.spec import errors
 
 
 def install(context: Path, target: Path) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import one_of
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.extras import EXTRAS, declared, with_included
 
 

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from vllm_tools.model import FOLDER as MODEL_FOLDER
+from vllm_tools.common.model import FOLDER as MODEL_FOLDER
 from vllm_tools.plan import cuda_compat, cutlass
 from vllm_tools.plan.choices import Choices, choose
 from vllm_tools.plan.downloads import Download, add_wheels, write_install
@@ -71,7 +71,7 @@ def _vllm(choices: Choices, versions: Mapping[str, str], download: Download) -> 
 
 def _cpu(choices: Choices, debian: Mapping[str, list[str]], downloads: _Downloads) -> None:
     toolchain = downloads["toolchain"].layer("toolchain", [], dict.fromkeys(debian["build"], ""))
-    copy_tools(toolchain, "apt/prepare-onednn.sh", "vllm_tools/kernels/onednn.cmake")
+    copy_tools(toolchain, "apt/prepare-onednn.sh", "vllm_tools/common/kernels/onednn.cmake")
     if (onednn := Path("/onednn/CMakeLists.txt")).exists():
         shutil.copytree(onednn.parent, toolchain / "onednn", symlinks=True)
     else:

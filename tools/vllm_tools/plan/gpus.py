@@ -1,8 +1,8 @@
 """What the build argument GPU adds to a plan."""
 
-from vllm_tools.errors import ToolError
-from vllm_tools.gpu import flashinfer
+from vllm_tools.common.gpu import flashinfer
 from vllm_tools.plan.choices import Choices
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.gpus import Target
 
 

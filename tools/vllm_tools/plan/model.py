@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vllm_tools.errors import ToolError
-from vllm_tools.model.wanted import split_words, wanted
+from vllm_tools.common.model.wanted import split_words, wanted
+from vllm_tools.spec.errors import ToolError
 
 
 def model_input(arguments: Mapping[str, str], context: Path) -> dict[str, Any]:

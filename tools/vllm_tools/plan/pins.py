@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.files import parse_json, read_bytes, refuse_conflict
 
 LOCK_FORMAT = 1

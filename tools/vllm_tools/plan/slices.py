@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from vllm_tools.errors import ToolError
 from vllm_tools.plan.choices import Choices
 from vllm_tools.spec.devices import DEVICES
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.extras import lock_groups
 from vllm_tools.spec.requirements import Pin, read_lock
 

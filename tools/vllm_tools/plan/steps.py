@@ -7,7 +7,7 @@ from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
 
-from vllm_tools.build import VENV
+from vllm_tools.common import SHIPPED, VENV
 
 TOOLS = Path(__file__).parents[2]
 REQUIREMENTS = TOOLS.parent / "requirements"
@@ -18,15 +18,15 @@ _IN_THE_ENVIRONMENT = (
 )
 # The files and folders of TOOLS that a step reads, which go to the top of its folder.
 _READS = {
-    "compile_flashinfer": ("vllm_tools/gpu/flashinfer/provider.py",),
+    "compile_flashinfer": ("vllm_tools/common/gpu/flashinfer/provider.py",),
     "download": ("apt/apt.sh",),
-    "tools": ("bin", "rootfs", "strip_pins.py", "vllm_tools"),
-    "workspace": ("vllm_tools/wheel/editable_finder.py",),
+    "tools": ("bin", "rootfs", "strip_pins.py", *(f"vllm_tools/{name}" for name in SHIPPED)),
+    "workspace": ("vllm_tools/common/wheel/editable_finder.py",),
 }
 _PROGRAM = """#!{python} -IB
 import sys
 sys.path.insert(0, "/step")
-from vllm_tools.errors import run
+from vllm_tools.spec.errors import run
 from vllm_tools.steps.{name} import main
 run(main)
 """
@@ -36,7 +36,7 @@ run(main)
 def imported_files(name: str) -> list[Path]:
     """The step's module, those of ours that it imports, and the files beside them that are not Python."""
     finder = ModuleFinder([str(TOOLS)])
-    for module in (f"vllm_tools.steps.{name}", "vllm_tools.errors"):
+    for module in (f"vllm_tools.steps.{name}", "vllm_tools.spec.errors"):
         finder.import_hook(module)
     sources = {Path(vars(found)["__file__"]) for found in finder.modules.values() if vars(found)["__file__"]}
     beside = (path for folder in {path.parent for path in sources} - {TOOLS} for path in folder.iterdir())

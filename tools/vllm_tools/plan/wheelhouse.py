@@ -5,7 +5,7 @@ from pathlib import Path
 
 from packaging.utils import parse_wheel_filename
 
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.platform import ARCHES, PYTHON_VERSION
 from vllm_tools.spec.requirements import Pin
 from vllm_tools.spec.wheels import fit, sha256

@@ -3,14 +3,14 @@
 import shutil
 from pathlib import Path
 
-from vllm_tools.errors import ToolError
-from vllm_tools.facts import Facts
 from vllm_tools.plan.additions import Local
 from vllm_tools.plan.choices import Choices
 from vllm_tools.plan.downloads import Download
 from vllm_tools.plan.slices import added_slices
 from vllm_tools.plan.steps import write_json, write_step
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.extras import ignored_ranges
+from vllm_tools.spec.facts import Facts
 from vllm_tools.spec.requirements import Pin
 from vllm_tools.spec.wheels import sha256
 from vllm_tools.steps import FILES

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 _WANTED = re.compile(r"([a-z0-9][a-z0-9+.-]*[a-z0-9+])(?:>=(\d[\w.+:~-]{0,200}))?", re.ASCII)
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.platform import ARCHES
 
 IMAGE_TARGETS = ("vllm-openai", "vllm-test", "vllm-dev")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from packaging.specifiers import SpecifierSet
 
-from vllm_tools.errors import ToolError
 from vllm_tools.spec.devices import DEVICES
+from vllm_tools.spec.errors import ToolError
 
 
 @dataclass(frozen=True)

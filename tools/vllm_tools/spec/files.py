@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 MAX_BYTES = 8 * 2**20
 _TOO_DEEP = "it is nested too deeply"

@@ -6,7 +6,7 @@ The launcher imports this on every start, so it stays clear of `packaging` and `
 import re
 from typing import NamedTuple
 
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 Version = tuple[int, int]
 

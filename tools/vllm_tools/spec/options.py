@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from vllm_tools.kernels import EXTENSIONS
-from vllm_tools.kernels.cuda.cutlass import VERSION_HEADER
+from vllm_tools.common.kernels import EXTENSIONS
+from vllm_tools.common.kernels.cuda.cutlass import VERSION_HEADER
 from vllm_tools.spec.devices import DEVICES, device_named, one_of
 from vllm_tools.spec.extras import EXTRAS
 from vllm_tools.spec.platform import SUITE

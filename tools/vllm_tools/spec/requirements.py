@@ -14,8 +14,8 @@ from typing import Literal
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from vllm_tools.errors import ToolError
 from vllm_tools.spec import secrets
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.files import MAX_BYTES, read_bytes, refuse_conflict
 from vllm_tools.spec.platform import image_environment
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from vllm_tools.errors import ToolError
+from vllm_tools.spec.errors import ToolError
 
 HIDDEN = "***"
 # A shorter secret may be an ordinary word, so it is not searched for in other text.

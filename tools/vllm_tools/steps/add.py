@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from vllm_tools.build import LOCK_DIR
-from vllm_tools.changes import FROM_IMAGE_FILE, Change, write_changes
-from vllm_tools.gate.dependencies import unmet
-from vllm_tools.gate.environment import Environment
+from vllm_tools.common import LOCK_DIR
+from vllm_tools.image.verify.gate.dependencies import unmet
+from vllm_tools.image.verify.gate.environment import Environment
+from vllm_tools.spec.changes import FROM_IMAGE_FILE, Change, write_changes
 from vllm_tools.spec.requirements import read_receipts
 from vllm_tools.steps import read_slice
 from vllm_tools.steps.install import install_files, write_lock

@@ -6,8 +6,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from vllm_tools import errors
-from vllm_tools.build import VENV
+from vllm_tools.common import VENV
+from vllm_tools.spec import errors
 from vllm_tools.spec.wheels import wheel_pin
 from vllm_tools.steps import FILES, OUT, PINS, STEP, read_slice
 from vllm_tools.steps.install import install_debian, uv_install

@@ -8,8 +8,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from vllm_tools.common.wheel import tree
 from vllm_tools.steps import STEP, read_slice
-from vllm_tools.wheel import tree
 
 RELEASE = STEP / "tree"
 WORKSPACE = Path("/workspace/vllm")

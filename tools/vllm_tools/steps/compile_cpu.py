@@ -4,9 +4,9 @@ import os
 import shutil
 from pathlib import Path
 
-from vllm_tools.errors import ToolError
-from vllm_tools.kernels.cmake import STEP_BUILD as BUILD
-from vllm_tools.kernels.cpu import ONEDNN, compile_kernels
+from vllm_tools.common.kernels.cmake import STEP_BUILD as BUILD
+from vllm_tools.common.kernels.cpu import ONEDNN, compile_kernels
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.steps import OUT, read_slice
 
 

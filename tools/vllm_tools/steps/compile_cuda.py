@@ -5,12 +5,12 @@ import shutil
 import zipfile
 from pathlib import Path
 
-from vllm_tools import errors
-from vllm_tools.kernels import record
-from vllm_tools.kernels.cmake import STEP_BUILD
-from vllm_tools.kernels.cuda import cutlass
-from vllm_tools.kernels.cuda.project import SITE, build_extensions, cutlass_for, project
-from vllm_tools.kernels.cuda.touched import touched
+from vllm_tools.common.kernels import record
+from vllm_tools.common.kernels.cmake import STEP_BUILD
+from vllm_tools.common.kernels.cuda import cutlass
+from vllm_tools.common.kernels.cuda.project import SITE, build_extensions, cutlass_for, project
+from vllm_tools.common.kernels.cuda.touched import touched
+from vllm_tools.spec import errors
 from vllm_tools.spec.gpus import gpu_named
 from vllm_tools.steps import OUT, read_slice
 

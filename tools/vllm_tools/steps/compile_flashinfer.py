@@ -8,12 +8,12 @@ import tempfile
 from importlib import metadata, util
 from pathlib import Path
 
-from vllm_tools import errors
-from vllm_tools.build.bytecode import compile_files
-from vllm_tools.build.record import SITE
-from vllm_tools.gpu import flashinfer, jobs
-from vllm_tools.gpu.flashinfer import modules
-from vllm_tools.launcher.system import System
+from vllm_tools.common.bytecode import compile_files
+from vllm_tools.common.gpu import flashinfer, jobs
+from vllm_tools.common.gpu.flashinfer import modules
+from vllm_tools.common.record import SITE
+from vllm_tools.image.start.system import System
+from vllm_tools.spec import errors
 from vllm_tools.spec.gpus import Target, gpu_named
 from vllm_tools.steps import OUT, STEP, read_slice
 

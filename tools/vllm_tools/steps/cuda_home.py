@@ -12,7 +12,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from vllm_tools import errors
+from vllm_tools.spec import errors
 
 REQUIRED = {
     "bin/nvcc": "nvidia-cuda-nvcc",

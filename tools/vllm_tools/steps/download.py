@@ -15,10 +15,10 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from vllm_tools.build import network
-from vllm_tools.download import Downloader
-from vllm_tools.errors import ToolError
+from vllm_tools.common import network
+from vllm_tools.common.download import Downloader
 from vllm_tools.spec import debian
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import Pin, read_receipts
 from vllm_tools.steps import DEBIAN, FILES, OUT, PINS, STEP, read_slice
 from vllm_tools.steps.install import CHOSEN

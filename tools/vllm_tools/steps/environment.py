@@ -4,7 +4,7 @@ import subprocess
 import venv
 import zipfile
 
-from vllm_tools.build import UV, VENV
+from vllm_tools.common import UV, VENV
 from vllm_tools.steps import FILES, STEP
 
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vllm_tools.build import LOCK_DIR, UV, VENV
-from vllm_tools.build.bytecode import compile_files
-from vllm_tools.build.record import SITE, Record
-from vllm_tools.build.slim import slim
+from vllm_tools.common import LOCK_DIR, UV, VENV
+from vllm_tools.common.bytecode import compile_files
+from vllm_tools.common.record import SITE, Record
+from vllm_tools.common.slim import slim
 from vllm_tools.steps import DEBIAN, FILES, PINS, STEP, read_slice
 
 CERTIFICATES = Path("/usr/local/share/ca-certificates")

@@ -8,13 +8,13 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from vllm_tools import errors
-from vllm_tools.build import network
-from vllm_tools.model import FOLDER, SUMS, WEIGHT_LAYERS, hub, lock, own_path, split_name, whole
-from vllm_tools.model.contents import WEIGHTS, verify
-from vllm_tools.model.folder import chosen_files
-from vllm_tools.model.selection import listing
-from vllm_tools.model.wanted import Wanted
+from vllm_tools.common import network
+from vllm_tools.common.model import FOLDER, SUMS, WEIGHT_LAYERS, hub, lock, own_path, split_name, whole
+from vllm_tools.common.model.contents import WEIGHTS, verify
+from vllm_tools.common.model.folder import chosen_files
+from vllm_tools.common.model.selection import listing
+from vllm_tools.common.model.wanted import Wanted
+from vllm_tools.spec import errors
 from vllm_tools.spec.wheels import sha256
 from vllm_tools.steps import OUT, read_slice
 

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vllm_tools import errors
+from vllm_tools.common.wheel import external, tree
+from vllm_tools.common.wheel.checkout import CHOSEN, Checkout
+from vllm_tools.common.wheel.requirements import check_lock_meets, source_requirements
+from vllm_tools.spec import errors
 from vllm_tools.spec.wheels import sha256
 from vllm_tools.steps import OUT, read_slice
-from vllm_tools.wheel import external, tree
-from vllm_tools.wheel.checkout import CHOSEN, Checkout
-from vllm_tools.wheel.requirements import check_lock_meets, source_requirements
 
 RELEASE = Path("/release")
 SOURCE = Path("/source")

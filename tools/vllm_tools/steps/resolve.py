@@ -11,11 +11,11 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from vllm_tools import protected
-from vllm_tools.build import UV, VENV, network
-from vllm_tools.errors import ToolError
-from vllm_tools.facts import Facts
+from vllm_tools.common import UV, VENV, network
+from vllm_tools.spec import protected
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.extras import refuse_unusable
+from vllm_tools.spec.facts import Facts
 from vllm_tools.spec.requirements import Pin
 from vllm_tools.spec.wheels import file_name, fit, wheel_pin
 from vllm_tools.steps import FILES, OUT, STEP

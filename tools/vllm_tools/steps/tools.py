@@ -5,11 +5,12 @@ import os
 import shutil
 from pathlib import Path
 
-from vllm_tools.build.bytecode import compile_files
-from vllm_tools.build.record import SITE
-from vllm_tools.facts import IMAGE_JSON
-from vllm_tools.guard import setup
-from vllm_tools.launcher import key_middleware
+from vllm_tools.common import SHIPPED
+from vllm_tools.common.bytecode import compile_files
+from vllm_tools.common.record import SITE
+from vllm_tools.image.install.guard import setup
+from vllm_tools.image.start import key_middleware
+from vllm_tools.spec.facts import IMAGE_JSON
 from vllm_tools.spec.platform import PYTHON_VERSION
 from vllm_tools.steps import OUT, STEP
 
@@ -27,7 +28,7 @@ def _out(path: Path | str) -> Path:
     return target
 
 
-def _copy(source: str, target: str) -> None:
+def _copy(source: Path | str, target: Path | str) -> None:
     content = Path(source).read_bytes()
     Path(target).write_bytes(content)
     Path(target).chmod(0o755 if content.startswith(b"#!") else 0o644)
@@ -38,22 +39,23 @@ def main() -> None:
     folders = {
         STEP / "rootfs": Path("/"),
         STEP / "bin": home / "bin",
-        STEP / "vllm_tools": home / "vllm_tools",
+        **{STEP / name: home / "vllm_tools" / name for name in SHIPPED},
         SOURCE / "examples": EXAMPLES,
     }
     if MODEL_INFOS.is_dir():  # They cannot be worked out for a GPU.
         folders[MODEL_INFOS] = home / "modelinfos"
     for source, target in folders.items():
         shutil.copytree(source, _out(target), copy_function=_copy, dirs_exist_ok=True)
-    shutil.copy(STEP / "strip_pins.py", _out(home))
+    for name in ("strip_pins.py", "vllm_tools/__init__.py"):
+        _copy(STEP / name, _out(home / name))
     facts = json.loads((STEP / "image.json").read_text())
     facts["patches"] = json.loads((SOURCE / "patches.json").read_text())
     _out(IMAGE_JSON).write_text(json.dumps(facts, indent=1) + "\n")
     _out("/workspace/examples").symlink_to(EXAMPLES)
     _out(f"/etc/python{PYTHON_VERSION}/sitecustomize.py").symlink_to(
-        home / "vllm_tools/launcher/sitecustomize.py"
+        home / "vllm_tools/image/start/sitecustomize.py"
     )
-    _out(SITE / f"{key_middleware.MODULE}.py").symlink_to(home / "vllm_tools/launcher/key_middleware.py")
+    _out(SITE / f"{key_middleware.MODULE}.py").symlink_to(home / "vllm_tools/image/start/key_middleware.py")
     if CUDA_RUNTIME.exists():
         _out(Path("/usr/lib", CUDA_RUNTIME.name)).symlink_to(CUDA_RUNTIME)
     _out("/workspace").chmod(0o775)

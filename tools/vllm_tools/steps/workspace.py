@@ -6,12 +6,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from vllm_tools.build.bytecode import compile_files
-from vllm_tools.build.record import SITE, Record
+from vllm_tools.common.bytecode import compile_files
+from vllm_tools.common.record import SITE, Record
+from vllm_tools.common.wheel import tree
 from vllm_tools.steps import STEP
 from vllm_tools.steps.commit_release import VERSION_MODULE, WORKSPACE, git
 from vllm_tools.steps.install import precompiled, uv_install, write_lock
-from vllm_tools.wheel import tree
 
 SOURCE = Path("/source")
 # No vllm/ beside the tests, or they would import it instead of what ships.

@@ -1,0 +1,1 @@
+"""Keeps a later install from replacing a protected package."""

@@ -1,0 +1,265 @@
+"""Runs the real uv. For vLLM's environment it adds constraints and exclusions, and checks a dry run first."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from importlib.metadata import Distribution
+from pathlib import Path
+from typing import NoReturn
+
+from vllm_tools.common.bytecode import compile_files
+from vllm_tools.image.install.add import request
+from vllm_tools.image.install.add.image import mistagged, outgrown, skipped_requirements
+from vllm_tools.image.install.add.protection import installed_versions, require_writable
+from vllm_tools.image.install.add.refusals import blamed_in
+from vllm_tools.image.install.guard import ROOT_CACHE, Target, make_files_readable, note_unrecorded
+from vllm_tools.image.install.guard.uv_command import (
+    Command,
+    image_uv,
+    is_set,
+    next_uv,
+    unreadable,
+    with_options,
+    without_quiet,
+)
+from vllm_tools.image.start.caches import IMAGE_HOME
+from vllm_tools.spec import protected
+from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.facts import normalise
+
+CHANGING = ("pip install", "pip sync", "pip uninstall")
+READING = ("pip check", "pip freeze", "pip list", "pip show", "pip tree")
+
+
+def main(arguments: list[str], root: Path) -> int:
+    target = Target(root)
+    if os.geteuid() == 0 and os.environ.get("HOME") == IMAGE_HOME and "XDG_CACHE_HOME" not in os.environ:
+        os.environ.setdefault("UV_CACHE_DIR", f"{ROOT_CACHE}/uv")
+    command = Command(next_uv(target), arguments)
+    if command.name in (*CHANGING, *READING):
+        command.redirect_system(target)
+    if command.syncs_into(target) and "*" not in target.protection().lifted:
+        raise ToolError(
+            f"`uv {command.name}` would make vLLM's environment match the project, protected packages included",
+            "run `uv export | uv pip install -r -`, and `uv run` with --no-sync; "
+            f"or set {protected.SWITCH}=all for this command, which may break vLLM",
+        )
+    if command.name not in CHANGING:
+        _become(command.uv, command.arguments)
+    held = target.protection().held
+    status = (
+        _guard(target, command)
+        if command.is_for(target)
+        else subprocess.call([command.uv, *command.arguments], close_fds=False)
+    )
+    # A later uv may have a way to choose an environment, or to change one, that nothing above can see.
+    if changed := sorted(name for name, _ in held.items() ^ target.protection().held.items()):
+        raise ToolError(
+            f"uv has changed {changed[0]}, which is protected",
+            "discard this container, as a failed build does, and name the environment with --python",
+        )
+    return status
+
+
+def _guard(target: Target, command: Command) -> int:
+    if not command.options.dry_run:
+        require_writable(target.site, f"uv {command.name}")
+    make_files_readable()
+    with tempfile.TemporaryDirectory(prefix="uv-guard-") as scratch:
+        return _Guarded(target, command, Path(scratch)).run()
+
+
+def _become(uv: str, arguments: list[str]) -> NoReturn:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execv(uv, [uv, *arguments])
+
+
+class _Guarded:
+    def __init__(self, target: Target, command: Command, scratch: Path) -> None:
+        self.target, self.command, self.scratch = target, command, scratch
+        self.protection = target.protection()
+        self.excluded = set(filter(self.protection.skips, ["triton", *self.protection.facts.left_out]))
+        self.excluded.update(self.protection.raised)
+        self.settings: list[str] = []
+        names = [*command.options.files, *(command.operands if command.name == "pip sync" else [])]
+        self.files = {name: self.path(name) for name in names}
+        self.inputs = [*self.files.values(), *map(self.path, command.options.constraints)]
+
+    def path(self, name: str) -> Path:
+        return request.STDIN if name == "-" else self.command.directory / name
+
+    def run(self) -> int:
+        request.spool(self.inputs)
+        if "*" not in self.protection.lifted:
+            self.share_a_cache()
+            if self.command.name == "pip install":
+                self.prepare_install()
+            if status := self.check_dry_run():
+                return status
+        before = set(_identities(self.target.site))
+        status = self.uv(with_options(self.command.arguments, *self.settings)).returncode
+        self.finish([info for info, stamp in _identities(self.target.site) if (info, stamp) not in before])
+        return status
+
+    def uv(self, arguments: list[str], capture: bool = False) -> subprocess.CompletedProcess[bytes]:
+        (self.scratch / "excludes.txt").write_text("\n".join(sorted(self.excluded)))
+        with request.stdin_for(self.inputs).open("rb") as stdin:
+            command = [image_uv(self.target), *arguments]
+            return subprocess.run(command, stdin=stdin, capture_output=capture, close_fds=False)
+
+    def share_a_cache(self) -> None:
+        """With no cache, the dry run and the real one would each download and build."""
+        flags = ("-n", "--no-cache", "--no-cache-dir")
+        wanted = is_set("UV_NO_CACHE") or any(flag in self.command.arguments for flag in flags)
+        if wanted and not self.command.options.cache_dir_value:
+            self.command.drop(lambda argument: argument in flags)
+            os.environ.update(UV_NO_CACHE="0", UV_CACHE_DIR=str(self.scratch / "cache"))
+
+    def prepare_install(self) -> None:
+        options, protection = self.command.options, self.protection
+        for wanted in (each for text in self.command.operands for each in request.parse_argument(text)):
+            protection.check_named(wanted.name, wanted.exact_version)
+            if protection.guards(wanted.name):
+                if wanted.is_located or not self.is_installed(wanted):
+                    raise protection.refusal([wanted.name])
+                if options.upgrade or options.reinstall:
+                    protection.note_kept(wanted.name)
+        if not all(self.read(name) for name in list(self.files)):
+            return
+
+        self.excluded.update(filter(protection.guards, mistagged(self.target.site)))
+        held = {name: version for name, version in protection.held.items() if not protection.skips(name)}
+        (self.scratch / "constraints.txt").write_text("".join(f"{n}=={v}\n" for n, v in held.items()))
+        for option, variable, given in (
+            ("constraints", "UV_CONSTRAINT", options.constraints),
+            ("excludes", "UV_EXCLUDE", options.excludes),
+        ):
+            # An option replaces its variable, so the user's variable becomes an option too.
+            files = [*([] if given else os.environ.get(variable, "").split())]
+            files.append((self.scratch / f"{option}.txt").as_uri())  # uv splits a plain path at its spaces.
+            self.settings += [f"--{option}={file}" for file in files]
+        if options.reinstall:
+            self.command.drop(lambda argument: argument in ("--reinstall", "--force-reinstall"))
+            ordinary = [name for name in protection.installed if not protection.guards(name)]
+            self.settings += [f"--reinstall-package={name}" for name in ordinary]
+
+    def is_installed(self, wanted: request.Wanted) -> bool:
+        version = self.protection.installed.get(wanted.name)
+        return version is not None and wanted.specifier.contains(version, prereleases=True)
+
+    def read(self, name: str) -> bool:
+        """Decide on a file's protected entries. False for a pylock.toml that uv can install as it stands."""
+        file, protection = self.files[name], self.protection
+        locked, entries = None, []
+        with suppress(ToolError):  # uv reads more kinds of file, and the dry run is checked in any case.
+            locked = request.read_pylock(file)
+        if locked is not None:
+            if not any(protection.guards(package.name) for package in locked):
+                return False
+            file = request.pylock_as_requirements(locked, {}, self.scratch / "pylock.txt")
+            self.command.arguments = [
+                argument.removesuffix(name) + str(file)
+                if re.fullmatch(rf"(-\w*r=?|--requirements?=)?{re.escape(name)}", argument)
+                else argument
+                for argument in self.command.arguments
+            ]
+            self.command.drop(lambda argument: argument == "--no-deps")
+            self.settings.append("--no-deps")
+        with suppress(ToolError):
+            entries = request.Request([], [file]).wanted()
+        for wanted in entries:
+            if wanted.constraint or not protection.guards(wanted.name):
+                continue
+            if protection.skips(wanted.name) or protection.keeps_newer(wanted.name, wanted.specifier):
+                protection.note_skipped(wanted.name, name)
+                self.excluded.add(wanted.name)
+            elif not self.is_installed(wanted):
+                raise protection.refusal([wanted.name], f"  {name} needs {wanted.name}{wanted.specifier}")
+            elif wanted.hashes or (wanted.is_located and wanted.specifier):
+                # The entry names files of the installed version, which may be another build of it.
+                protection.note_kept(wanted.name)
+                self.excluded.add(wanted.name)
+        return True
+
+    def check_dry_run(self) -> int:
+        """Refuse a change to a protected package. If uv itself fails, show its message and give its status."""
+        protection = self.protection
+        while True:
+            result = self.dry_run()
+            said = result.stderr.decode(errors="replace")
+            if result.returncode:
+                # uv finds "no version" of the installed one when it must take the package from a file or an index.
+                unlisted = re.findall(r"no\s+version\s+of\s+([\w.-]+)==", said)
+                if blamed := {*blamed_in(said, protection.held), *protection.held.keys() & unlisted}:
+                    raise protection.refusal(blamed, re.sub(r"(?m)^(error: )?", "  ", said.strip()))
+                sys.stderr.write(said)
+                return result.returncode
+            changes = self.changes(result.stdout, said)
+            guarded = set(filter(protection.guards, changes))
+            # Exclusions take no patterns, so NVIDIA's wheels are excluded as they turn up.
+            more = set(filter(protection.skips, guarded)) - self.excluded
+            if not (more and self.settings):
+                break
+            self.excluded |= more
+        if not guarded:
+            return 0
+        removes = all(changes[name] == "uninstalled" for name in guarded)
+        instead = "keep it" if removes else ""
+        if self.command.name == "pip sync" or "--exact" in self.command.arguments:
+            instead = "use `uv pip install -r FILE` without --exact, which leaves them as they are"
+        raise protection.refusal(guarded, verb="remove" if removes else "replace", instead=instead)
+
+    def changes(self, printed: bytes, said: str) -> dict[str, str]:
+        """What a dry run would do to each package. Silence does not show that it would do nothing."""
+        if self.command.name != "pip uninstall":
+            with suppress(ValueError, LookupError):
+                return {each["name"]: each["action"] for each in json.loads(printed)["changes"]}
+        elif (names := re.findall(r"(?m)^ - ([\w.-]+)", said)) or "Would make no changes" in said:
+            return dict.fromkeys(map(normalise, names), "uninstalled")
+        raise unreadable("uv's dry run")
+
+    def dry_run(self) -> subprocess.CompletedProcess[bytes]:
+        """The user's command, with the options that choose its output replaced."""
+        arguments, is_value = [], False
+        for argument in without_quiet(self.command.arguments):
+            replaced = argument.partition("=")[0] in ("--dry-run", "--check", "--color", "--output-format")
+            if not (is_value or replaced):
+                arguments.append(argument)
+            is_value = argument in ("--color", "--output-format")
+        output = [] if self.command.name == "pip uninstall" else ["--output-format=json"]
+        return self.uv(with_options(arguments, *self.settings, "--dry-run", "--color=never", *output), True)
+
+    def finish(self, new: list[Path]) -> None:
+        """uv writes no bytecode, and the user who serves could not write it later."""
+        dists = [Distribution.at(info) for info in new]
+        compile_files(self.target.site / file for dist in dists for file in dist.files or [])
+        for dist in dists:
+            if names := self.protection.impersonated(normalise(dist.name), map(str, dist.files or [])):
+                # A dry run does not show a wheel's files, so this can only fail the step afterwards.
+                raise ToolError(
+                    f"{dist.name} has installed its own copy of {' and '.join(names)}, which is protected",
+                    "discard this container, as a failed build does, and leave that package out; "
+                    f"or set {protected.SWITCH}={','.join(names)} for this command, which may break vLLM",
+                )
+            if needs := outgrown(dist, self.protection):
+                # uv cannot exclude a library for torch alone, so the dry run has not seen this either.
+                raise ToolError(
+                    f"{dist.name} needs {' and '.join(map(str, needs))}, and the image's protected version is older",
+                    "discard this container, as a failed build does, and leave that package out; "
+                    "or add it to an image file, with the library under `unprotect`",
+                )
+            for name in skipped_requirements(dist, self.protection):
+                self.protection.note_skipped(name, normalise(dist.name))
+        if installed_versions(self.target.site) != self.protection.installed:
+            note_unrecorded()
+
+
+def _identities(site: Path) -> list[tuple[Path, int]]:
+    """A reinstalled package has the same folder with another time."""
+    return [(info, info.stat().st_mtime_ns) for info in site.glob("*.dist-info")]

@@ -1,0 +1,197 @@
+"""Start-up checks of shared memory, /tmp and the caches."""
+
+import os
+from collections.abc import Iterator
+
+from vllm_tools.image.start import caches
+from vllm_tools.image.start.findings import GIB, MIB, Finding, Start
+from vllm_tools.image.start.system import nearest_existing, within, writable
+
+# vLLM refuses to start unless its largest ring buffer fits. Pages are taken only as they are used.
+_WORKER_RING = 240 * MIB
+_SCHEDULER_RING = 160 * MIB
+_COMPILE_CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+_DEFAULT_HUB = f"{caches.CACHE}/huggingface/hub"
+# Below these, a folder counts as full. A small model's compile caches take about 50 MB.
+_CACHE_SPACE = 64 * MIB
+_TEMPORARY_SPACE = 8 * MIB
+
+
+def shared_memory(start: Start) -> Iterator[Finding]:
+    workers = int(
+        start.options.number("tensor-parallel-size", 1) * start.options.number("pipeline-parallel-size", 1)
+    )
+    backend = start.options.get("distributed-executor-backend")
+    on_cpu = start.image.device == "cpu" and start.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") != "0"
+    if not (on_cpu or workers > 1 or backend == "mp"):
+        return  # One worker runs inside the engine's process, with no ring buffer.
+    path = start.system.root + "/dev/shm"
+    free = 0
+    if os.path.isdir(path) and writable(path):
+        usage = os.statvfs(path)
+        free = usage.f_bavail * usage.f_frsize
+    needed = _SCHEDULER_RING + workers * _WORKER_RING
+    if free < needed:
+        size = -(-needed // GIB)
+        yield Finding(
+            f"/dev/shm has {free // MIB} MiB free, and vLLM's message queues need {needed // MIB} MiB.",
+            start.advice(
+                f"add --shm-size {size}g (Compose: shm_size: {size}g).",
+                f"mount an emptyDir with medium: Memory and sizeLimit: {size}Gi at /dev/shm.",
+            ),
+            fatal=free <= _WORKER_RING and backend in (None, "mp", "uni"),
+        )
+
+
+def temporary_folder(start: Start) -> Iterator[Finding]:
+    folder = start.environ.get("TMPDIR") or "/tmp"
+    fix = start.advice(f"add --tmpfs {folder}:exec", f"mount an emptyDir at {folder}")
+    fix += "." if folder == "/tmp" else ", or unset TMPDIR."
+    if not writable(folder):
+        yield Finding(f"{folder} is not writable, and vLLM keeps its sockets there.", fix, fatal=True)
+    elif _noexec(folder):
+        yield Finding(f"{folder} is mounted noexec, so kernels that are compiled there cannot load.", fix)
+
+
+def compile_caches(start: Start) -> Iterator[Finding]:
+    # With no Triton and no compilation, a model may run without loading anything from the cache.
+    may_work = start.image.device == "cpu" and not start.image.triton_cpu
+    may_work = may_work and "enforce-eager" in start.options
+    chosen = _chosen_folders(start)
+    ours = [start.environ[name] for name in _COMPILE_CACHES if name not in chosen]
+    if blocked := next((nearest_existing(folder) for folder in ours if not writable(folder)), None):
+        yield Finding(
+            f"The cache folder {blocked} is not writable by user {start.uid}.",
+            start.advice(
+                f"mount a writable volume: -v vllm-cache:{caches.CACHE}. Give a host folder to that user with "
+                f"`chown {start.uid} FOLDER`.",
+                f"mount a persistentVolumeClaim or an emptyDir at {caches.CACHE}, and set "
+                "securityContext.fsGroup.",
+            ),
+            fatal=True,
+        )
+    elif blocked := next((nearest_existing(folder) for folder in ours if _noexec(folder)), None):
+        yield Finding(
+            f"The cache folder {blocked} is mounted noexec, so compiled kernels cannot load from it.",
+            start.advice(
+                f"use a volume (-v vllm-cache:{caches.CACHE}), or --tmpfs {caches.CACHE}:exec.",
+                f"take noexec out of the volume's mountOptions, or mount an emptyDir at {caches.CACHE}.",
+            ),
+            fatal=not may_work,
+        )
+    for name, folder in chosen.items():
+        unset = f"unset {name}, so that {caches.CACHE} is used"
+        if not writable(folder):
+            yield Finding(
+                f"{name} is {folder}, which user {start.uid} cannot write to.",
+                f"{unset}, or {_make_writable(start, folder)}.",
+                fatal=name in _COMPILE_CACHES,
+            )
+        elif name in _COMPILE_CACHES and _noexec(folder):
+            yield Finding(
+                f"{name} is {folder}, which is mounted noexec, so compiled kernels cannot load from it.",
+                f"{unset}, or mount that folder without noexec.",
+                fatal=not may_work,
+            )
+
+
+def _chosen_folders(start: Start) -> dict[str, str]:
+    """The cache variables that the user set, apart from those for models. Ours all lead through user-<uid>."""
+    return {
+        name: folder
+        for name in caches.VARIABLES
+        if name not in caches.MODEL_VARIABLES
+        and (folder := start.environ.get(name))
+        and f"/user-{start.uid}/" not in folder
+    }
+
+
+def _make_writable(start: Start, folder: str) -> str:
+    existing = nearest_existing(folder)
+    if existing == caches.ROOT_HOME and start.uid != 0:
+        return start.run_as(0)
+    is_mounted = any(within(existing, mount) for mount in start.system.mount_points())
+    if not is_mounted or os.statvfs(existing).f_flag & os.ST_RDONLY:
+        place = caches.CACHE if within(folder, caches.CACHE) else folder
+        return f"mount a writable volume at {place}" + start.advice("", " (volumeMounts, without readOnly)")
+    owner = os.stat(existing).st_uid
+    return start.advice(
+        f"run as the folder's owner (--user {owner}), or hand it over with `chown -R {start.uid} FOLDER`",
+        "set securityContext.fsGroup",
+    )
+
+
+def stranded_models(start: Start) -> str | None:
+    """The model cache that is mounted under /root, if this user cannot use it and has named no other."""
+    roots = caches.mounted_cache(caches.ROOT_HOME, "huggingface", start.system.mount_points())
+    chosen_by_user = start.hub != _DEFAULT_HUB and not within(start.hub, caches.ROOT_HOME)
+    if not roots or start.uid == 0 or chosen_by_user or (within(start.hub, roots) and _readable(roots)):
+        return None
+    return roots
+
+
+def model_cache(start: Start) -> Iterator[Finding]:
+    if roots := stranded_models(start):
+        unset = "" if start.hub == _DEFAULT_HUB else f"unset {start.hub_variable} and "
+        yield Finding(
+            f"A model cache is mounted at {roots}, where user {start.uid} cannot use it. "
+            "Going on would download the models again.",
+            f"{unset}mount it at {caches.IMAGE_HOME}/.cache/huggingface instead, or {start.run_as(0)}.",
+            fatal=True,
+        )
+        return
+    if start.options.get("download-dir"):
+        source, folder = "--download-dir", start.options["download-dir"]
+    elif start.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
+        source, folder = "MODELSCOPE_CACHE", start.environ["MODELSCOPE_CACHE"]
+    else:
+        source, folder = start.hub_variable, start.hub
+    if not writable(folder) and not start.offline:
+        yield Finding(
+            f"The model cache {folder} ({source}) is not writable by user {start.uid}, so no model can be "
+            "downloaded.",
+            f"{_make_writable(start, folder)}. If the model is already there, set HF_HUB_OFFLINE=1.",
+        )
+
+
+def free_space(start: Start) -> Iterator[Finding]:
+    """Only a warning, since a server whose caches are warm may write next to nothing."""
+    needs = {start.environ[name]: _CACHE_SPACE for name in _COMPILE_CACHES}
+    if not start.offline:
+        needs[start.options.get("download-dir") or start.hub] = _CACHE_SPACE
+    needs.setdefault(start.environ.get("TMPDIR") or "/tmp", _TEMPORARY_SPACE)
+    mounts, reported = start.system.mount_points(), set()
+    for folder in filter(writable, needs):
+        usage = os.statvfs(nearest_existing(folder))
+        free = usage.f_bavail * usage.f_frsize
+        # Some file systems, such as those of object stores, report no totals.
+        if usage.f_blocks and free < needs[folder]:
+            left = f"{free // MIB} MiB"
+        elif usage.f_files and not usage.f_favail:
+            left = "no inodes"
+        else:
+            continue
+        mount = max((mount for mount in mounts if within(folder, mount)), key=len, default="")
+        if mount in reported:
+            continue
+        reported.add(mount)
+        if mount:
+            larger = start.advice(
+                "give it a larger volume or tmpfs size",
+                "raise its claim's resources.requests.storage or its emptyDir's sizeLimit",
+            )
+            fix = f"delete files from {mount}, or {larger}."
+        else:
+            fix = start.advice(
+                f"free space on the engine's disk (see `docker system df`), or mount a volume at {caches.CACHE}.",
+                f"free the node's ephemeral storage, or mount a persistentVolumeClaim at {caches.CACHE}.",
+            )
+        yield Finding(f"{mount or 'The root file system'} is full: it has {left} left for {folder}.", fix)
+
+
+def _readable(folder: str) -> bool:
+    return os.access(folder, os.R_OK | os.X_OK)
+
+
+def _noexec(folder: str) -> bool:
+    return bool(os.statvfs(nearest_existing(folder)).f_flag & os.ST_NOEXEC)

@@ -1,0 +1,31 @@
+"""Turns the end of a server that nobody asked to stop into a failure.
+
+When a worker or the engine core dies, vLLM's API server shuts down in good order and exits with 0.
+"""
+
+import signal
+from collections.abc import Mapping
+
+from vllm_tools.image.start.findings import GIB, Finding, in_pod
+from vllm_tools.image.start.system import System
+
+_KILLED = 128 + signal.SIGKILL
+
+
+def explain(status: int, kills: int, system: System, environ: Mapping[str, str]) -> tuple[int, Finding]:
+    """The launcher's exit status and message, given vLLM's status and the cgroup's kills since it started."""
+    cause = f"vLLM ended with status {status}, and no stop signal was sent."
+    if not kills:
+        return status or 1, Finding(cause, "look for the first error in vLLM's log above.", fatal=True)
+    smaller = "use a smaller model, KV cache (--kv-cache-memory-bytes) or --max-model-len"
+    if limit := system.memory_limit():
+        reason = f"the container's memory limit is {limit / GIB:.1f} GiB"
+        setting = "resources.limits.memory" if in_pod(environ) else "--memory (Compose: mem_limit)"
+        fix = f"raise {setting}, or {smaller}."
+    else:
+        reason = "the container has no memory limit of its own"
+        more = "raise resources.requests.memory" if in_pod(environ) else "free memory on the host"
+        fix = f"{more}, or {smaller}."
+    victims = "1 process" if kills == 1 else f"{kills} processes"
+    cause += f" The kernel killed {victims} for lack of memory: {reason}."
+    return status or _KILLED, Finding(cause, fix, fatal=True)

@@ -1,0 +1,60 @@
+"""What a start-up check is given, and what it reports."""
+
+import sysconfig
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from vllm_tools.image.start.arguments import Options
+from vllm_tools.image.start.system import System
+from vllm_tools.spec.facts import Facts
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def in_pod(environ: Mapping[str, str]) -> bool:
+    # The kubelet sets this in every pod, even with enableServiceLinks: false.
+    return bool(environ.get("KUBERNETES_SERVICE_HOST"))
+
+
+class Start(NamedTuple):
+    """One attempt to start a server."""
+
+    image: Facts
+    options: Options
+    environ: Mapping[str, str]
+    system: System
+    uid: int
+    model: str = ""
+    import_path: tuple[str, ...] = ()  # The folders that the server's Python searches before its own.
+    site: str = sysconfig.get_path("platlib")
+
+    @property
+    def hub(self) -> str:
+        """The folder of the downloaded models."""
+        folder = self.environ[self.hub_variable]
+        return f"{folder}/hub" if self.hub_variable == "HF_HOME" else folder
+
+    @property
+    def hub_variable(self) -> str:
+        return next(filter(self.environ.get, ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")), "HF_HOME")
+
+    @property
+    def offline(self) -> bool:
+        return self.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "true", "yes")
+
+    def advice(self, docker: str, pod: str) -> str:
+        """The wording that names the settings which this user has."""
+        return pod if in_pod(self.environ) else docker
+
+    def run_as(self, uid: int) -> str:
+        return self.advice(f"add --user {uid}", f"set securityContext.runAsUser: {uid}")
+
+
+class Finding(NamedTuple):
+    cause: str
+    fix: str
+    fatal: bool = False
+
+    def __str__(self) -> str:
+        return f"vllm-images: {'error' if self.fatal else 'warning'}: {self.cause}\n  Fix: {self.fix}"
