@@ -10,7 +10,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-dep
 export DEVICE MODEL RELEASE SOURCES
 CHOICES = --device "$$DEVICE" $${RELEASE:+--release "$$RELEASE"}
 
-.PHONY: help serve images test test-full bench lint unit container-tests stand-in-tests host-tests env host-locks snapshot
+.PHONY: help serve images test test-full bench lint unit container-tests tiny-tests network-tests stand-in-tests host-tests env host-locks snapshot
 
 help: ## Show this list. Variables: DEVICE=cpu|cuda, MODEL, RELEASE, SOURCES=auto|upstream|pypi
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -24,7 +24,7 @@ images: $(CLI) ## Build vllm-openai, vllm-test and vllm-dev
 test: lint unit container-tests ## Lint, types, unit tests, the three images and their container tests
 
 test-full: lint unit ## Every test: both devices, the default CPU release, the second host and the slow tests
-	$(BIN)/pytest tests/network
+	$(MAKE) network-tests
 	$(MAKE) container-tests DEVICE=cpu SELECT=
 	$(MAKE) stand-in-tests
 	$(MAKE) container-tests DEVICE=cuda SELECT=
@@ -44,11 +44,17 @@ SHELL_SCRIPTS = $(shell find . \( -name .git -o -name .venv -o -name dist \) -pr
 	awk '/^.!.*[ \/](ba|da)?sh( |$$)/ || FILENAME ~ /\.sh$$/ { print FILENAME } { nextfile }' {} +)
 
 unit: $(BIN)/pytest ## The tests that need no engine
-	$(BIN)/pytest tests/unit
+	$(BIN)/pytest tests/unit --numprocesses auto --maxprocesses 4
 
 SELECT := -m 'not slow'
 container-tests: images $(BIN)/pytest ## Build TARGETS and test them
 	$(BIN)/pytest tests/docker --device "$$DEVICE" --targets $(shell echo $(TARGETS) | tr ' ' ,) $(SELECT) --durations 10
+
+tiny-tests: $(BIN)/pytest ## The container tests that need no full-size image. They build tiny locks through the real stages
+	$(BIN)/pytest tests/docker --device "$$DEVICE" -m 'not full_size and not slow' --durations 10
+
+network-tests: $(BIN)/pytest ## The tests that need PyPI, and no engine
+	$(BIN)/pytest tests/network
 
 host-tests: $(BIN)/pytest ## As root on Debian, test on a second host with a current Docker, Podman and an ordinary user
 	$(BIN)/pytest tests/hosts $(SELECT) --durations 10
