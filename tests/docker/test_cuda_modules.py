@@ -1,6 +1,7 @@
 """`--gpu` compiles FlashInfer's modules, and FlashInfer finds them as any user, on a read-only root with no network."""
 
 import json
+import shutil
 
 import pytest
 
@@ -9,6 +10,7 @@ from support import builds
 from support.command import fails, succeeds, vllm_images
 from support.containers import RESTRICTED
 from support.stand_in_driver import with_stand_in_driver
+from vllm_images.paths import CONTEXT
 
 pytestmark = pytest.mark.cuda
 
@@ -17,11 +19,11 @@ PATCH = "--- /dev/null\n+++ b/vllm/added.py\n@@ -0,0 +1 @@\n+pass\n"
 # The step's own functions, with an empty file for a module. The slow tests compile real ones.
 FIND_A_MODULE = """
 import importlib.metadata, pathlib, sys
-sys.path.insert(0, "/opt/vllm-images")
-from vllm_tools.common.gpu.flashinfer import step
+sys.path.insert(0, "/tools")
 from vllm_tools.spec.gpus import gpu_named
+from vllm_tools.steps import compile_flashinfer as step
 
-provider = pathlib.Path(step.__file__).with_name("provider.py")
+provider = pathlib.Path("/tools/vllm_tools/common/gpu/flashinfer/provider.py")
 home = step.write_provider(provider, pathlib.Path("/out"), importlib.metadata.version("flashinfer-python"))
 (home / "sm90a/sampling").mkdir(parents=True)
 (home / "sm90a/sampling/sampling.so").touch()
@@ -56,8 +58,10 @@ print(json.dumps([spec.name for spec in modules.specs_for(gpu_named({gpu!r}))]))
 """
 
 
-def test_flashinfer_finds_a_module_unless_it_is_for_another_version(containers, image):
-    result = containers.python(image, FIND_A_MODULE, 300, tmpfs={"/out": "exec,mode=1777"})
+def test_flashinfer_finds_a_module_unless_it_is_for_another_version(containers, image, tmp_path):
+    # No image holds the steps.
+    volumes = {str(shutil.copytree(CONTEXT / "tools", tmp_path / "tools")): {"bind": "/tools", "mode": "ro"}}
+    result = containers.python(image, FIND_A_MODULE, 300, tmpfs={"/out": "exec,mode=1777"}, volumes=volumes)
     assert "found" in result.stdout.split(), result.output
     assert "does not find the modules that were compiled for 9.0a" in result.stderr
 

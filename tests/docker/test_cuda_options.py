@@ -68,8 +68,8 @@ def test_flashinfers_kernels_come_from_their_own_index(engine, image, containers
             "--device", "cuda", "--flashinfer-kernels", "--tag", tag, env=environment
         )
         # The later layers would be the usual ones, installed again.
-        succeeds(builds.run_docker(engine, [*command, "--target=flashinfer-kernels-yes"]))
-    lock = containers.run(tag, ["cat", "/opt/vllm-images/lock/flashinfer-kernels.txt"]).stdout
+        succeeds(builds.run_docker(engine, [*command, "--target=packages"]))
+    lock = containers.run(tag, ["cat", "/opt/vllm-images/lock/extras.txt"]).stdout
     listed = containers.run(tag, ["uv", "pip", "freeze"]).stdout
     for wheel in wheels:
         assert sha256(wheel) in lock

@@ -49,9 +49,7 @@ def test_a_wrong_argument_is_named_and_pulls_nothing(device, argument, engine, h
     command = builds.printed_command("--device", device, env=hosts.environment | {"VLLM_IMAGES_LOCKS": ""})
     done = builds.run_docker(engine, [*command, f"--build-arg={argument}"])
     name, value = argument.split("=")
-    assert re.search(
-        rf"""error: unknown {name} '{value}'|"\w+\.\.{value}.*invalid reference format""", done.stderr
-    )
+    assert f"error: unknown {name} '{value}'" in done.stderr
     assert set(re.findall(r"load metadata for (\S+)", done.stderr)) <= {
         f"docker.io/library/{hosts.environment.get('BASE_IMAGE', 'debian:trixie-slim')}"
     }

@@ -5,7 +5,7 @@ import re
 import pytest
 from typer.main import get_command
 
-from support.dockerfiles import assigned, instructions, stages
+from support.dockerfiles import assigned, global_arguments, instructions, stages
 from vllm_images import cli
 from vllm_images.build import recipe, request
 from vllm_images.network import Network
@@ -21,7 +21,7 @@ from vllm_tools.spec.version import VERSION
 
 devices = pytest.mark.parametrize("device", DEVICES)
 # Arguments that only steer the Dockerfile itself.
-INTERNAL = {"BUILDARCH", "NOT_ROOT", "TARGETARCH", "USER_HOME"}
+INTERNAL = {"BUILDARCH", "NOT_COMPILED", "NOT_ROOT", "NOT_X86", "TARGETARCH", "USER_HOME"}
 DOWNLOADS = ("/step/download", "/step/model", "/step/apt.sh")
 
 
@@ -37,17 +37,11 @@ def test_the_dockerfile_has_exactly_the_declared_arguments_and_contexts(device):
     [(each, arch) for each in VARIANTS for arch, machine in MACHINES.items() if machine in each.arches],
 )
 def test_the_dockerfile_has_the_declared_defaults(variant, arch):
-    by_name, lines = stages(variant.device), instructions(variant.device)
-    if variant.device == "cpu":
-        assert by_name[f"defaults..{variant.sources}"][0].split()[1] == f"defaults..{variant.kernels}"
-        assert by_name[f"kernels..{variant.sources}"][0].split()[1] == f"kernels..{variant.kernels}"
-        rows = [*by_name[f"sources..{variant.sources}-{arch}"], *by_name[f"defaults..{variant.kernels}"]]
-        lines = [*lines, *rows, f"ARG SOURCES={variant.sources}"]
-    defaults = {name: value for line in lines for name, value in assigned("ARG", [line]).items() if value}
-    defaults = {
-        name: defaults["RELEASE"] if value == "$RELEASE" else value for name, value in defaults.items()
-    }
-    settled = settle(variant.device, arch, {"SOURCES": variant.sources})
+    given = {"SOURCES": variant.sources, "TARGETARCH": arch}
+    in_stage = assigned("ARG", stages(variant.device)["runtime"])
+    defaults = {name: value for name, value in in_stage.items() if value}
+    defaults |= global_arguments(variant.device, given)
+    settled = settle(variant.device, arch, given)
     assert {name: defaults[name] for name in defaults.keys() - INTERNAL}.items() <= settled.items()
     assert all(
         option.argument in defaults for option in options_of(variant.device) if option.label and option.values
@@ -91,7 +85,7 @@ def test_the_stages_that_no_device_shapes_are_the_same_in_both_files():
     cpu, cuda = stages("cpu"), stages("cuda")
     different = {name for name in cpu.keys() & cuda.keys() if cpu[name] != cuda[name]}
     assert different == {
-        *("plan", "vllm-test-deps", "dependencies", "compiler", "compile", "kernels"),
+        *("plan", "vllm-test-deps", "dependencies", "compiler", "compile"),
         *("packages", "runtime", "image-tools", *IMAGE_TARGETS),
     }
 

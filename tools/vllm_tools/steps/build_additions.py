@@ -25,15 +25,8 @@ def _build(name: str, scratch: Path) -> None:
     # An equal wheel from an equal source keeps the last layers in the cache.
     environment = os.environ | {"PYTHONPATH": str(tools), "PATH": path, "SOURCE_DATE_EPOCH": "315532800"}
     command = ["uv", "build", "--wheel", "--no-build-isolation", "--no-config", "--offline", "--no-cache"]
-    command.append("--no-create-gitignore")
-    command += [
-        "--python",
-        str(VENV / "bin/python"),
-        "--out-dir",
-        str(OUT / FILES),
-        "--no-create-gitignore",
-        str(source),
-    ]
+    command += ["--no-create-gitignore", f"--python={VENV}/bin/python", f"--out-dir={OUT / FILES}"]
+    command.append(str(source))
     done = subprocess.run(
         command, env=environment, cwd=scratch, capture_output=True, text=True, errors="replace"
     )
