@@ -1,4 +1,4 @@
-# Every image that the locks allow. docs/publishing.md lists the groups, the tags and these variables.
+# Every image that the locks allow. docs/building.md lists the groups, the tags and these variables.
 #
 #   docker buildx bake cpu                                       into the engine
 #   REGISTRY=registry.example.com/team docker buildx bake all    into a registry

@@ -22,7 +22,7 @@ from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.platform import MACHINES
 
 _PODMAN_FIX = (
-    "Build with `podman build`, as docs/podman.md shows. `doctor` and `serve --image` work with Podman."
+    "Build with `podman build`, as docs/engine.md shows. `doctor` and `serve --image` work with Podman."
 )
 
 REMOVAL_SECONDS = 300

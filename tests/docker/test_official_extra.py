@@ -1,4 +1,4 @@
-"""One CUDA image with every recipe of docs/parity.md, and vLLM's code for each part, as far as it goes with no GPU."""
+"""One CUDA image with every recipe of docs/guides/official-image.md, and vLLM's code for each, with no GPU."""
 
 import json
 import re
@@ -167,7 +167,9 @@ def table_rows(page, heading):
 
 def parity_options():
     recipes = (
-        code for row in table_rows("parity.md", "To add it") for code in re.findall("`(.*?)`", row[-1])
+        code
+        for row in table_rows("guides/official-image.md", "To add it")
+        for code in re.findall("`(.*?)`", row[-1])
     )
     return [word for recipe in recipes for word in shlex.split(recipe)]
 

@@ -1,4 +1,4 @@
-"""docs/podman.md, followed with rootless Podman on the tiny locks."""
+"""The Podman section of docs/engine.md, followed with rootless Podman on the tiny locks."""
 
 import json
 import shlex
@@ -40,7 +40,7 @@ def health_check(host, image):
 
 @pytest.fixture(scope="module")
 def image(podman, cpu):
-    succeeds(build(podman, r"[^=]* -f docker/Dockerfile\.cpu ", cpu))
+    succeeds(build(podman, r".* -f docker/Dockerfile\.cpu ", cpu))
     return "vllm-openai:cpu"
 
 
@@ -79,7 +79,7 @@ def no_docker_engine(host, request):
 
 
 def test_serve_needs_no_buildx(host, command, image, no_docker_engine):
-    (line,) = (line for line in manual.commands(manual.read("podman.md")) if " serve " in line)
+    (line,) = (line for line in manual.commands(manual.read("engine.md")) if " serve " in line)
     served = serve_once(host, *shlex.split(line), engine="podman", env=no_docker_engine)
     assert served.answer == answer_to(QUESTION)
     assert (served.status, served.containers_left) == (128 + signal.SIGINT, [])
@@ -94,7 +94,7 @@ def test_the_doctor_needs_no_buildx(host, command, image, no_docker_engine):
 
 
 def test_a_build_through_the_command_is_refused_with_the_way_to_do_it(host, command, cpu, no_docker_engine):
-    assert "docs/podman.md" in fails(host.run(command, "build", env=cpu.variables | no_docker_engine))
+    assert "docs/engine.md" in fails(host.run(command, "build", env=cpu.variables | no_docker_engine))
 
 
 @pytest.mark.slow

@@ -52,7 +52,7 @@ def test_the_manual_passes(check):
 @pytest.mark.parametrize(
     ("check", "text", "wrong"),
     [
-        (broken_links, "[a](doctor.md#checks) [b](doctor.md#cheks)", "doctor.md#cheks"),
+        (broken_links, "[a](checking.md#diff) [b](checking.md#dif)", "checking.md#dif"),
         (broken_links, "[a](../README.md) ![b](chart.svg)", "chart.svg"),
         (unknown_flags, "```sh\nvllm-images build --push \\\n  --json\n```", "--json"),
         (unknown_flags, "`vllm-images serve --port 1 --tag a -- --dtype b`", "--tag"),
@@ -62,7 +62,7 @@ def test_the_manual_passes(check):
     ],
 )
 def test_a_planted_mistake_is_found(check, text, wrong):
-    assert check("gate.md", text) == {wrong}
+    assert check("locks.md", text) == {wrong}
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
