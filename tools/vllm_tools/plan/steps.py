@@ -16,11 +16,11 @@ _IN_THE_ENVIRONMENT = (
     *("add", "compile_cpu", "compile_cuda", "compile_flashinfer"),
     *("cuda_home", "inspect_models", "model", "workspace"),
 )
-# The files and folders of TOOLS that a step reads, which go to the top of its folder.
+# The files and folders of TOOLS that a step reads.
 _READS = {
     "compile_flashinfer": ("vllm_tools/common/gpu/flashinfer/provider.py",),
     "download": ("apt/apt.sh",),
-    "tools": ("bin", "rootfs", "strip_pins.py", *(f"vllm_tools/{name}" for name in SHIPPED)),
+    "tools": ("bin", "rootfs", "strip_pins.py", *SHIPPED),
     "workspace": ("vllm_tools/common/wheel/editable_finder.py",),
 }
 _PROGRAM = """#!{python} -IB
@@ -44,8 +44,12 @@ def imported_files(name: str) -> list[Path]:
 
 
 def copy_tools(folder: Path, *names: str) -> None:
-    for source in (TOOLS / name for name in names):
-        (shutil.copytree if source.is_dir() else shutil.copy)(source, folder / source.name)
+    """A file goes to the top of the folder, and a folder keeps its path."""
+    for name in names:
+        if (TOOLS / name).is_dir():
+            shutil.copytree(TOOLS / name, folder / name)
+        else:
+            shutil.copy(TOOLS / name, folder)
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -39,7 +39,7 @@ def main() -> None:
     folders = {
         STEP / "rootfs": Path("/"),
         STEP / "bin": home / "bin",
-        **{STEP / name: home / "vllm_tools" / name for name in SHIPPED},
+        **{STEP / name: home / name for name in SHIPPED},
         SOURCE / "examples": EXAMPLES,
     }
     if MODEL_INFOS.is_dir():  # They cannot be worked out for a GPU.
