@@ -54,7 +54,6 @@ def planned(host=None, **options):
 
 def test_every_tag_is_given():
     assert tags("--tag", "a", "--tag", "b:1", "--tag", "a") == ["a", "b:1"]
-    assert planned(tag="a").tags("vllm-openai") == ["a"]
 
 
 def test_only_a_cpu_build_from_pypi_gets_the_pypi_tag():

@@ -84,7 +84,7 @@ def test_the_images_pythonpath_does_not_replace_the_sent_code_or_the_standard_li
 
 def test_the_sent_code_is_python_3_10():
     package = Path(vllm_tools.__file__).parent
-    sources = [*package.glob("doctor/**/*.py"), *package.glob("gate/*.py")]
+    sources = list(package.glob("image/verify/**/*.py"))
     assert sources
     for path in sources:
         ast.parse(path.read_bytes(), path, feature_version=(3, 10))

@@ -64,7 +64,5 @@ def test_another_version_is_an_error(image, installer, wanted, named):
 def test_vllm_add_takes_a_package_that_needs_torch(image, upgrade, monkeypatch, tmp_path):
     monkeypatch.setenv("UV_DEFAULT_INDEX", image.environment["UV_DEFAULT_INDEX"])
     monkeypatch.setenv("PATH", str(image.root / "usr/local/bin"))
-    target = Image(
-        image.venv / "bin/python", image.site, tmp_path, read_facts(image.tools / "image.json"), []
-    )
+    target = Image(image.venv / "bin/python", image.site, tmp_path, read_facts(image.tools / "image.json"))
     assert [pin.name for pin in add(Request(["plugin"], [], upgrade=upgrade), target)] == ["plugin"]

@@ -210,7 +210,8 @@ def test_the_libraries_are_found_at_any_depth_and_linked_again(tmp_path, inside)
     for link in compat_package(tmp_path / "context" / inside).glob("*.so.1"):
         link.unlink()
     compat_step.install(tmp_path / "context", tmp_path / "out")
-    assert (tmp_path / "out/libcuda.so.1").readlink() == Path("libcuda.so.595.45.04")
+    (link,) = tmp_path.glob("out/usr/local/cuda-*/compat/libcuda.so.1")
+    assert link.readlink() == Path("libcuda.so.595.45.04")
 
 
 @pytest.mark.parametrize(

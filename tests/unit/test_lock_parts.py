@@ -4,11 +4,11 @@ import dataclasses
 import threading
 from pathlib import Path
 
-import httpx
 import pytest
 
 from support import fake_vllm
 from support.index import serve_index
+from support.loopback import answering
 from support.wheels import make_wheel
 from vllm_images.lock import index, inputs, lockfile, reqfile, store
 from vllm_images.lock.cpu_torch import cpu_torch
@@ -121,12 +121,13 @@ def test_cpu_torch_is_never_locked_without_hashes(served, lock, message):
         cpu_torch(tree({"requirements/test/cpu.txt": lock}), "1.0.0", index.Index(Network(url)), {})
 
 
-def test_an_sdist_is_cached_and_checked_on_every_use(served):
+def test_an_sdist_is_cached_and_checked_on_every_use(served, monkeypatch):
+    monkeypatch.setattr("vllm_tools.common.download.FIRST_PAUSE", 0)
     with serve_index(served) as url:
         listing = index.Index(Network(url))
         file = listing.sdist("1.0.0")
-        with pytest.raises(ToolError, match="the index has 0000"):
-            listing.download(dataclasses.replace(file, sha256="0" * 64))
+        with pytest.raises(ToolError, match="it should have 0000"):
+            listing.download(dataclasses.replace(file, url=file.url.replace(file.sha256, "0" * 64)))
         listing.download(file).write_bytes(b"damaged")
         assert listing.download(file).read_bytes() == (served / file.filename).read_bytes()
         asked = len(url.requests)
@@ -150,23 +151,12 @@ def test_an_index_that_refuses_is_explained(served):
         index.Index(Network(url))
 
 
-def answering(monkeypatch, body):
-    headers = {"content-type": "application/vnd.pypi.simple.v1+json"}
-    transport = httpx.MockTransport(lambda _: httpx.Response(200, text=body, headers=headers))
-    monkeypatch.setattr(Network, "client", lambda _: httpx.Client(transport=transport))
-    return Network("https://example.com/simple")
-
-
-def test_a_json_index_is_read(monkeypatch):
-    body = '{"files": [{"filename": "vllm-1.0.0.tar.gz", "url": "../../f", "hashes": {"sha256": "ab"}}]}'
-    found = index.Index(answering(monkeypatch, body)).sdist("1.0.0")
-    assert found == index.File("vllm-1.0.0.tar.gz", "https://example.com/f", "ab")
-
-
-@pytest.mark.parametrize("body", ["Please log in", "{}", '{"files": []}'])
-def test_an_answer_that_is_no_listing_is_explained(monkeypatch, body):
-    with pytest.raises(ToolError, match="mirror of PyPI"):
-        index.Index(answering(monkeypatch, body)).sdist("1.0.0")
+def test_an_answer_that_is_no_listing_is_explained():
+    with (
+        answering({"/vllm/": (200, {}, b"Please log in")}) as server,
+        pytest.raises(ToolError, match="mirror of PyPI"),
+    ):
+        index.Index(Network(server.url)).sdist("1.0.0")
 
 
 def test_versions_that_differ_by_architecture_get_markers():

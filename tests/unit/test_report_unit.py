@@ -186,7 +186,8 @@ def test_report_tries_the_next_interpreter_and_writes_both_files(found, tmp_path
     report(engine, "example.com:5000/a/b:1", tmp_path / "new folder")
     written = sorted(path.name for path in (tmp_path / "new folder").iterdir())
     assert written == ["example.com-5000-a-b-1.cdx.json", "example.com-5000-a-b-1.html"]
-    assert {"--network=none", "--read-only", "--pull=never", "--entrypoint=python3"} <= set(engine.calls[-1])
+    *_, last_run = (call for call in engine.calls if call[0] == "run")
+    assert {"--network=none", "--read-only", "--pull=never", "--entrypoint=python3"} <= set(last_run)
 
 
 def test_missing_system_packages_are_said_everywhere(found, tmp_path, capsys):

@@ -255,7 +255,6 @@ def make_recipe(
     arguments |= _passed_on() | {f"IMAGE_ENV_{name}": value for name, value in request.variables.items()}
     if request.model:
         arguments |= models.build_arguments(request.model)
-        folders["model"] = models.context(request.model, lasting=not remember)
     if not request.offline:
         arguments |= mirrors | {
             "PYPI_INDEX": network.pypi_index or "",
@@ -264,6 +263,7 @@ def make_recipe(
         }
     refuse_secrets(arguments)
     folders |= {
+        "model": request.model and models.context(request.model, lasting=not remember),
         "source": request.source and staged.source(request.source),
         "locks": None if locks == paths.CONTEXT / "requirements" else locks,
         "wheelhouse": request.wheelhouse and staged.wheelhouse(request.wheelhouse, wheelhouse),

@@ -18,7 +18,7 @@ def _with_options(request: Request, file: ImageFile) -> Request:
     """A key for another device is passed over, so that one file can serve both."""
     fields: dict[str, Any] = {}
     for key, option in FLAGS.items():
-        unset = request.value(option) in (None, False, "auto")
+        unset = request.value(option) in (None, False, "auto", [])
         if (
             key in file.keys
             and key not in ("apt", "wheelhouse")
