@@ -263,7 +263,7 @@ def make_recipe(
         }
     refuse_secrets(arguments)
     folders |= {
-        "model": request.model and models.context(request.model, lasting=not remember),
+        "model": models.context(request.model, lasting=not remember) if request.model else None,
         "source": request.source and staged.source(request.source),
         "locks": None if locks == paths.CONTEXT / "requirements" else locks,
         "wheelhouse": request.wheelhouse and staged.wheelhouse(request.wheelhouse, wheelhouse),
