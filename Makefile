@@ -13,7 +13,7 @@ CHOICES = --device "$$DEVICE" $${RELEASE:+--release "$$RELEASE"}
 .PHONY: help serve images test test-full bench lint unit container-tests tiny-tests network-tests stand-in-tests host-tests env host-locks snapshot
 
 help: ## Show this list. Variables: DEVICE=cpu|cuda, MODEL, RELEASE, SOURCES=auto|upstream|pypi
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 serve: $(CLI) ## Build what is missing, and serve MODEL on 127.0.0.1:8000
 	@exec $(CLI) serve $(CHOICES) $${MODEL:+"$$MODEL"}
@@ -25,9 +25,9 @@ test: lint unit container-tests ## Lint, types, unit tests, the three images and
 
 test-full: lint unit ## Every test: both devices, the default CPU release, the second host and the slow tests
 	$(MAKE) network-tests
-	$(MAKE) container-tests DEVICE=cpu SELECT=
+	$(MAKE) DEVICE=cpu container-tests $(CPU_SUITES:%=slow-%)
 	$(MAKE) stand-in-tests
-	$(MAKE) container-tests DEVICE=cuda SELECT=
+	$(MAKE) DEVICE=cuda container-tests $(CUDA_SUITES:%=slow-%)
 	$(MAKE) host-tests SELECT=
 
 bench: $(BIN)/pytest ## Measure our images beside a plain baseline. BENCH=--help lists the options
@@ -45,6 +45,12 @@ SHELL_SCRIPTS = $(shell find . \( -name .git -o -name .venv -o -name dist \) -pr
 
 unit: $(BIN)/pytest ## The tests that need no engine
 	$(BIN)/pytest tests/unit --numprocesses auto --maxprocesses 4
+
+# tests/docker/conftest.py says which tests each suite has.
+CPU_SUITES := contents serving fast-start models builds shipping patches
+CUDA_SUITES := contents serving patches gpu-code
+slow-%: images $(BIN)/pytest ## Run one suite of slow tests. CONTRIBUTING.md lists them
+	$(BIN)/pytest tests/docker --device "$$DEVICE" --suite $* --durations 10
 
 SELECT := -m 'not slow'
 container-tests: images $(BIN)/pytest ## Build TARGETS and test them

@@ -14,6 +14,17 @@ from vllm_images import hub, network
 from vllm_tools.spec.errors import ToolError
 
 TARGETS = {"image": "vllm-openai", "test_image": "vllm-test", "dev_image": "vllm-dev"}
+# The files whose slow tests make up each suite. Those of any other file belong to `contents`.
+SUITES = {
+    "contents": "",
+    "serving": "compose crashes disaggregated extras lifecycle official_image_guide vllms_own_tests",
+    "fast-start": "fast_start",
+    "models": "model_layers ready_to_serve",
+    "builds": "debian_fix extras_builds installed_command planted_faults stand_in_builds team_image",
+    "shipping": "offline private_engine registry",
+    "patches": "cuda_kernels cuda_options dev_image own_source",
+    "gpu-code": "cuda_jit cuda_modules",
+}
 
 
 def pytest_addoption(parser):
@@ -21,6 +32,7 @@ def pytest_addoption(parser):
     parser.addoption("--image", help="the vllm-openai image to test (default: vllm-openai:DEVICE)")
     parser.addoption("--tag", help="the tag of the three targets' images (default: DEVICE)")
     parser.addoption("--wheelhouse", help="the wheelhouse that they were built with, for tests that rebuild")
+    parser.addoption("--suite", choices=SUITES, help="run only this suite of slow tests")
     parser.addoption("--targets", default=",".join(TARGETS.values()), help="comma-separated targets to test")
 
 
@@ -44,9 +56,23 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("full_size")
     other_device = "cuda" if config.getoption("device") == "cpu" else "cpu"
     unlisted = {fixture for fixture, target in TARGETS.items() if target not in _targets(config)}
-    left_out = [i for i in items if i.get_closest_marker(other_device) or unlisted & set(i.fixturenames)]
+    suite = config.getoption("suite")
+    left_out = [
+        item
+        for item in items
+        if item.get_closest_marker(other_device)
+        or unlisted & set(item.fixturenames)
+        or suite not in (None, _suite(item))
+    ]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+
+
+def _suite(item):
+    if item.get_closest_marker("slow"):
+        file = item.path.stem.removeprefix("test_")
+        return next((name for name, files in SUITES.items() if file in files.split()), "contents")
+    return None
 
 
 def _targets(config):
