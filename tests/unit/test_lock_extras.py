@@ -12,7 +12,7 @@ from support.wheels import make_wheel
 from vllm_images.image_file import model
 from vllm_images.image_file.lock import lock_file
 from vllm_images.lock import lock_release, store
-from vllm_images.paths import CONTEXT
+from vllm_images.paths import CONTEXT, locked_releases
 from vllm_tools.image.start.check_connectors import kv_connectors
 from vllm_tools.plan.choices import choose
 from vllm_tools.plan.slices import runtime_slices
@@ -120,6 +120,13 @@ def test_a_release_that_names_no_connector_has_no_such_extra(locks, tmp_path, ca
     assert not (locks / "cuda/extra-mooncake.txt").exists()
 
 
+def test_a_connectors_pin_that_has_a_substitute_is_replaced_by_it(locks, tmp_path):
+    publish(tmp_path / "index", "lmcache == 0.5.8\n")
+    make_wheel(tmp_path / "index", "lmcache", "0.5.7.post1")
+    lock_release(RELEASE, device="cuda")
+    assert versions(locks / "cuda", "extra-lmcache")["lmcache"] == "0.5.7.post1"
+
+
 def test_a_pin_of_an_extra_moves_only_when_asked_and_within_vllms_range(locks, tmp_path):
     for name in ("gguf", "accelerate"):
         make_wheel(tmp_path / "index", name, "2")
@@ -171,7 +178,7 @@ def test_an_image_file_is_told_that_an_extra_is_for_another_device(locks, tmp_pa
 # The plan, on the committed locks
 
 
-@pytest.mark.parametrize("release", ["0.33.0", "0.35.0"])
+@pytest.mark.parametrize("release", locked_releases())
 def test_official_brings_the_whole_set_and_touches_no_stock_layer(release):
     stock, official = (plan(CONTEXT / "requirements", "cuda", name, release) for name in ("", "official"))
     plain, more = runtime_slices(stock, {}), runtime_slices(official, {})

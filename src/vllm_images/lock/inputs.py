@@ -103,7 +103,8 @@ def connector_entries(tree: Tree, group: str) -> list[Entry]:
         raise Unavailable(f"vLLM's requirements/{CONNECTORS} does not name {' or '.join(wanted)}.")
 
     def renamed(entry: Entry) -> Entry:
-        requirement = Requirement(str(entry.requirement))
+        pin = f"{entry.name}=={entry.pinned}"
+        requirement = Requirement(_toml("substitutes.toml").get(pin, str(entry.requirement)))
         requirement.name = wanted[entry.name]
         return Entry(requirement, entry.hashes, f"vLLM's {entry.where}")
 

@@ -1,5 +1,6 @@
 """The text of one lock file."""
 
+import re
 from collections.abc import Mapping
 
 from .model import ALL_GROUPS, Pins
@@ -25,3 +26,9 @@ def render(release: str, variant: str, group: str, by_arch: Mapping[str, Pins]) 
         if via := sorted({parent for pin in held.values() for parent in pin.via}):
             lines.append(f"    # via {', '.join(via)}")
     return "\n".join(lines) + "\n"
+
+
+def arches(text: bytes) -> list[str]:
+    """The architectures that the file's heading names. An image file's lock is for one."""
+    heading = re.search(rb"^# [\w-]+ on (\w+(?: and \w+)*)[;.]", text, re.MULTILINE)
+    return heading[1].decode().split(" and ") if heading else []

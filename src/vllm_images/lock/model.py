@@ -19,6 +19,9 @@ ON_TOP = {f"extra-{name}": each for name, each in EXTRAS.items() if each.on_top}
 ALL_GROUPS = GROUPS | dict.fromkeys(ON_TOP, ("runtime",))
 
 Pins = dict[str, Pin]
+# Keyed by variant name and architecture.
+Previous = dict[tuple[str, str], Pins]
+Solution = dict[tuple[str, str], dict[str, Pins]]
 
 
 def public(version: str) -> str:

@@ -1,5 +1,6 @@
 """Locks the extras that go on top of a variant's other files, and may change none of their pins."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from vllm_images import ui
@@ -9,9 +10,9 @@ from vllm_tools.spec.requirements import Entry
 
 from . import inputs, libraries
 from . import upgrade as upgrading
-from .model import ON_TOP, Pins, versions
+from .model import ON_TOP, Pins, Solution, versions
 from .resolver import NoSolution, Resolver, exact
-from .solve import Solution, Solver, with_earlier_hashes
+from .solve import Solver, with_earlier_hashes
 
 # vLLM's own lock of the KV connectors, in requirements/test.
 _TESTED = "kv_connectors_cuda"
@@ -62,8 +63,9 @@ class _Problem:
             for clause in entry.requirement.specifier
             if clause.operator == ">="
         }
-        tested = versions(self.solver.tree.tested_pins(_TESTED))
-        preferred = minimums | tested | versions(self.solver.kept(self.variant, self.arch))
+        carried = self.solver.carried(self.variant.device, self.arch)
+        preferred = carried.preferred(minimums | self.solver.of_vllm(_TESTED))
+        preferred |= versions(self.solver.kept(self.variant, self.arch))
         wanted = minimums if self.solver.upgrade_all else preferred
         return {name: preferred[name] for name in wanted if name not in self.solver.upgrades}
 
@@ -106,14 +108,16 @@ class _Problem:
         if self.arch == ARCHES[0]:
             self._check_upgrades(new)
         hashed = self.resolver.hashed(new) if new else {}
-        available = settled | with_earlier_hashes(hashed, self.solver.kept(self.variant, self.arch))
+        available = settled | with_earlier_hashes(hashed, self.solver.trusted(self.variant, self.arch))
         return {name: replace(available[name], via=pin.via) for name, pin in needed.items()}
 
 
-def add_extras(solver: Solver, solution: Solution) -> None:
+def add_extras(solver: Solver, solution: Solution, groups: Collection[str]) -> None:
     """An extra that does not fit is left out with a warning, so that it never holds a pin of the stock image."""
     for variant in (variant for variant in solver.variants if (variant.name, variant.arches[0]) in solution):
-        for group in (group for group, extra in ON_TOP.items() if variant.device in extra.devices):
+        for group in (
+            group for group, extra in ON_TOP.items() if variant.device in extra.devices and group in groups
+        ):
             problems = [
                 _Problem(solver, group, variant, arch, solution[variant.name, arch])
                 for arch in variant.arches

@@ -1,6 +1,6 @@
 """One resolution for each device and architecture, split into the files of each variant."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,14 +13,12 @@ from vllm_tools.spec.platform import ARCHES
 
 from . import give_way, inputs, libraries
 from . import upgrade as upgrading
+from .carry import Carried
 from .give_way import Groups
-from .model import GROUPS, Pins, public, versions
+from .model import GROUPS, Pins, Previous, Solution, public, versions
 from .resolver import NoSolution, Resolver, exact
 from .tree import Tree
 
-# Keyed by variant name and architecture.
-Previous = dict[tuple[str, str], Pins]
-Solution = dict[tuple[str, str], dict[str, Pins]]
 Cut = Mapping[str, Sequence[str]]
 
 
@@ -35,6 +33,9 @@ class Solver:
     variants: Sequence[Variant] = VARIANTS
     upgrade_all: bool = False
     set_aside_before: frozenset[str] = frozenset()
+    inherited: Previous = field(default_factory=dict)
+    """The pins of another release, for the variants that have no `previous` ones."""
+    upgraded_before: frozenset[str] = frozenset()
     set_aside: set[str] = field(default_factory=set)
     """Filled by `solve`: the packages whose locked version is outside what vLLM's tests ask for."""
     raised: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict)
@@ -64,14 +65,35 @@ class Solver:
         for arch in (arch for arch in ARCHES if self._variants(device, arch)):
             with ui.step(f"Resolving {device} for {arch}"):
                 self.raised[device, arch] = self._raised(device, arch)
-                tested = {} if self.upgrade_all else versions(self.tree.tested_pins(device))
-                hints = {name: version for name, version in tested.items() if name not in self.upgrades}
-                groups, cut, joint = self._relaxed_joint(device, arch, hints | chosen)
+                groups, cut, joint = self._relaxed_joint(device, arch, self.of_vllm(device) | chosen)
                 for variant in self._variants(device, arch):
                     solution[variant.name, arch] = self._split(variant, arch, groups, joint, cut)
             if arch == ARCHES[0]:
                 chosen |= versions(joint)
         return solution
+
+    def of_vllm(self, tested: str) -> dict[str, str]:
+        """The versions in vLLM's release lock, or else in that test lock."""
+        pins = {} if self.upgrade_all else self.tree.tested_pins(tested) | self.tree.released_pins()
+        return {name: version for name, version in versions(pins).items() if name not in self.upgrades}
+
+    def carried(self, device: str, arch: str) -> Carried:
+        found = (self.inherited.get((variant.name, arch), {}) for variant in self._variants(device, arch))
+        pins = {name: pin for each in found for name, pin in each.items() if name not in self.upgrades}
+        return Carried(device, pins, self.upgraded_before, inputs.vllm_entries(self.tree, device, "runtime"))
+
+    def lowered(self, solution: Solution) -> dict[tuple[str, str], dict[str, str]]:
+        """Why each pin is older than the inherited one."""
+        reasons = {}
+        for variant, arch in ((each, arch) for each in self.variants for arch in each.arches):
+            groups = solution.get((variant.name, arch), {}).values()
+            direct = inputs.entries(self.tree, variant.device, arch).values()
+            reasons[variant.name, arch] = self.carried(variant.device, arch).lowered(
+                {name: pin for pins in groups for name, pin in pins.items()},
+                [entry for entries in direct for entry in entries],
+                self.of_vllm(variant.device),
+            )
+        return reasons
 
     def _raised(self, device: str, arch: str) -> dict[str, str]:
         if device != "cuda":
@@ -91,6 +113,11 @@ class Solver:
         return {
             n: pin for n, pin in self.previous.get((variant.name, arch), {}).items() if n not in self.upgrades
         }
+
+    def trusted(self, variant: Variant, arch: str) -> Pins:
+        """The pins whose hashes stay for as long as their versions do."""
+        inherited = self.inherited.get((variant.name, arch), {})
+        return {n: pin for n, pin in inherited.items() if n not in self.upgrades} | self.kept(variant, arch)
 
     def _earlier(self, device: str, arch: str) -> dict[str, str]:
         variants = (self.previous.get((variant.name, arch), {}) for variant in self._variants(device, arch))
@@ -160,19 +187,25 @@ class Solver:
         """The requirements of `groups` at once. Earlier pins, ours and then vLLM's, are only preferences."""
         earlier = {} if self.upgrade_all else self._earlier(device, arch)
         kept = {name: version for name, version in earlier.items() if name not in self.upgrades}
-        raised = self.raised[device, arch]
-        kept |= libraries.preferred(raised, self._earlier(device, arch), self.upgrades)
+        raised, carried = self.raised[device, arch], self.carried(device, arch)
+        kept |= libraries.preferred(
+            raised, versions(carried.pins) | self._earlier(device, arch), self.upgrades
+        )
         constraints = [*more, *(name + specifier for name, specifier in self.upgrades.items())]
         if device == "cpu":
             constraints += exact(versions(self.cpu_torch))
-        while True:
-            joint = Resolver(self.network, arch).resolve(
+
+        def resolve(held: Mapping[str, str]) -> Pins:
+            return Resolver(self.network, arch).resolve(
                 groups,
-                constraints=constraints,
-                preferences=hints | kept,
+                constraints=[*constraints, *exact(held)],
+                preferences=carried.preferred(hints) | kept,
                 excluded=self.excluded(device, arch, list(groups)),
                 cut={**cut, **libraries.cut(raised)},
             )
+
+        while True:
+            joint = _keeping(carried.layers(), resolve)
             joint = Resolver(self.network, arch, cache_first=True).hashed(joint)
             # vLLM tests on another Python, so a version of its choice may have no wheel for ours.
             unfit = {n for n, pin in joint.items() if pin.sdist_only and n in hints and n not in kept}
@@ -183,7 +216,7 @@ class Solver:
     def _split(self, variant: Variant, arch: str, groups: Groups, joint: Pins, cut: Cut) -> dict[str, Pins]:
         """uv finds what each file needs under the joint pins: extras make that more than a graph walk."""
         available = with_earlier_hashes(
-            joint | self.cpu_torch if variant.cpu_torch else joint, self.kept(variant, arch)
+            joint | self.cpu_torch if variant.cpu_torch else joint, self.trusted(variant, arch)
         )
 
         cut = {**cut, **libraries.cut(self.raised[variant.device, arch])}
@@ -207,6 +240,20 @@ class Solver:
             }
             for group, bases in GROUPS.items()
         }
+
+
+def _keeping(layers: Sequence[Mapping[str, str]], resolve: Callable[[Mapping[str, str]], Pins]) -> Pins:
+    """uv may give up one preference for another. A layer whose pins have moved is tried again with them fixed."""
+    held: dict[str, str] = {}
+    joint = resolve(held)
+    for layer in layers:
+        if any(joint[name].version != layer[name] for name in joint.keys() & layer.keys()):
+            try:
+                joint = resolve({**held, **layer})
+            except NoSolution:  # The release demands the change.
+                continue
+        held |= layer
+    return joint
 
 
 def with_earlier_hashes(pins: Pins, kept: Pins) -> Pins:

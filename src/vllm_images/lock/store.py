@@ -2,10 +2,14 @@
 
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+
+from packaging.version import VERSION_PATTERN, Version
 
 from vllm_images import paths, ui
 from vllm_tools.plan.pins import read_release
@@ -13,8 +17,8 @@ from vllm_tools.spec.devices import VARIANTS
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import read
 
-from . import reqfile
-from .model import ALL_GROUPS, Pins
+from . import lockfile, reqfile
+from .model import ALL_GROUPS, Previous
 
 
 def contents(folder: Path) -> dict[str, bytes]:
@@ -50,26 +54,38 @@ def exclusive(target: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def previous(release: str) -> dict[tuple[str, str], Pins]:
-    """Every pin of each variant and architecture, from the user's locks or else the shipped ones."""
-    root = paths.locks_holding(release)
-    if root is None:
-        return {}
-    found: dict[tuple[str, str], Pins] = {}
-    for variant in (variant for variant in VARIANTS if (root / release / variant.name).is_dir()):
-        wanted = [root / release / variant.name / f"{group}.txt" for group in ALL_GROUPS]
+@dataclass(frozen=True)
+class Stored:
+    """The locks of one release, as a new lock starts from them."""
+
+    release: str
+    pins: Previous
+    set_aside: frozenset[str] = frozenset()
+    """The packages for which an upgrade has made vLLM's test requirements give way."""
+    upgraded: frozenset[str] = frozenset()
+    """The packages that `--upgrade-package` has named. Another release does not take them back."""
+
+
+def stored(folder: Path) -> Stored:
+    """Read a release's folder, among the stock locks or in an image file's lock."""
+    pins: Previous = {}
+    for variant in (variant for variant in VARIANTS if (folder / variant.name).is_dir()):
+        wanted = [folder / variant.name / f"{group}.txt" for group in ALL_GROUPS]
         files = {str(file): file.read_bytes() for file in wanted if file.is_file()}
         entries = [entry for name in files for entry in read(files, name)]
-        found |= {(variant.name, arch): reqfile.pins(entries, arch) for arch in variant.arches}
-    return found
-
-
-def set_aside(release: str) -> frozenset[str]:
-    """The packages for which an earlier upgrade has made vLLM's test requirements give way."""
+        arches = lockfile.arches(files.get(str(wanted[0]), b"")) or variant.arches
+        pins |= {(variant.name, arch): reqfile.pins(entries, arch) for arch in arches}
+    record = {}
     with suppress(ToolError):  # A damaged record is written anew.
-        if root := paths.locks_holding(release):
-            return frozenset(read_release(root, release).get("set_aside", ()))
-    return frozenset()
+        record = read_release(folder.parent, folder.name)
+    return Stored(folder.name, pins, *(frozenset(record.get(key, ())) for key in ("set_aside", "upgraded")))
+
+
+def nearest(release: str) -> list[Stored]:
+    """The release's own locks and those of the newest release before it, where they exist."""
+    known = [each for each in paths.locked_releases() if re.fullmatch(VERSION_PATTERN, each, re.VERBOSE)]
+    earlier = sorted((each for each in known if Version(each) < Version(release)), key=Version)
+    return [stored(root / each) for each in (release, *earlier[-1:]) if (root := paths.locks_holding(each))]
 
 
 def write(target: Path, files: Mapping[str, str]) -> bool:

@@ -49,11 +49,16 @@ class Tree:
     def entries(self, name: str) -> list[Entry]:
         return read(self.files, f"requirements/{name}")
 
+    def _pins(self, name: str) -> Pins:
+        return reqfile.pins(self.entries(name), "x86_64") if f"requirements/{name}" in self.files else {}
+
     def tested_pins(self, device: str) -> Pins:
         """The versions that vLLM's own CI uses, where the tree has a lock of them."""
-        if f"requirements/test/{device}.txt" not in self.files:
-            return {}
-        return reqfile.pins(self.entries(f"test/{device}.txt"), "x86_64")
+        return self._pins(f"test/{device}.txt")
+
+    def released_pins(self) -> Pins:
+        """The versions in vLLM's own CUDA image, where the tree has a lock of them. It has none for CPUs."""
+        return self._pins("release/cuda.txt")
 
     def cpu_torch(self) -> Pins:
         tested = self.tested_pins("cpu")

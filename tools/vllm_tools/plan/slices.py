@@ -1,6 +1,5 @@
 """Sorts every pin of a build into a group, and says which host it comes from. The build and `fetch` download these."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -17,12 +16,7 @@ Groups = dict[str, list[Pin]]
 
 def _layer(pin: Pin, device: str) -> str:
     """The whole +cpu torch family comes from one index, and changes together."""
-    layers = DEVICES[device].layers
-    return (
-        "torch"
-        if pin.origin == "index"
-        else next(name for name in layers if re.fullmatch(layers[name], pin.name))
-    )
+    return "torch" if pin.origin == "index" else DEVICES[device].layer_of(pin.name)
 
 
 def triton_cpu_url(release: Mapping[str, Any], hosts: Mapping[str, str]) -> str:

@@ -1,5 +1,6 @@
 """The devices that have a Dockerfile, and the variants of each that are locked."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -47,7 +48,7 @@ TORCH_LAYERS = (*_NVIDIA, "torch")
 class Device:
     name: str
     layers: dict[str, str]
-    """The layer of each package in the runtime lock, by a pattern for its name. The first match wins."""
+    """The layer of each package in the runtime lock, by a pattern for its name, from the bottom up."""
     size_gb: float
     """The size budget of vllm-openai, unpacked."""
     version_label: str = ""
@@ -57,6 +58,9 @@ class Device:
     """What its steps must leave in every image."""
     kernels: tuple[str, ...] = ("prebuilt", "compiled")
     """The values of KERNELS. `changed` compiles only the extensions that a change touches."""
+
+    def layer_of(self, package: str) -> str:
+        return next(name for name, pattern in self.layers.items() if re.fullmatch(pattern, package))
 
     @property
     def variants(self) -> dict[str, Variant]:
@@ -70,14 +74,16 @@ DEVICES = {
         size_gb=5.5,
         version_label="cpu",
     ),
-    # PyPI's torch pins its Triton. FlashInfer moves with nearly every vLLM release, and NVIDIA's compilers seldom do.
+    # PyPI's torch pins its Triton. NVIDIA's compilers seldom move, FlashInfer often does, and vLLM chooses its NCCL.
     "cuda": Device(
         "cuda",
         layers=_NVIDIA
         | {
+            "nvidia-dnn": r"nvidia-(cudnn|cusparselt|nvshmem)-cu\d+",
             "torch": "torch|triton",
-            "nvidia-compilers": "nvidia-.*",
+            "nvidia-compilers": "nvidia-(?!nccl-).*",
             "gpu-kernels": "(flashinfer|humming|quack|tilelang|tokenspeed|apache-tvm)(-.*)?",
+            "nccl": "nvidia-nccl-.*",
             "dependencies": ".*",
         },
         size_gb=9.6,
