@@ -19,15 +19,16 @@ variable "TORCH_INDEX" { default = null }
 variable "VLLM_INDEX" { default = null }
 variable "GITHUB_MIRROR" { default = null }
 
-# The `latest` rows are the Dockerfiles' defaults. Later releases than the `pypi` row's need triton-cpu.
+# The locked releases. The first is the Dockerfiles' default.
+variable "RELEASES" { default = ["0.36.0", "0.35.0", "0.33.0"] }
+
+# Later releases than the `pypi` row's need triton-cpu.
 variable "ROWS" {
-  default = [
-    { device = "cpu", release = "0.35.0", sources = "upstream", latest = true },
-    { device = "cpu", release = "0.33.0", sources = "upstream", latest = false },
-    { device = "cpu", release = "0.33.0", sources = "pypi", latest = false },
-    { device = "cuda", release = "0.35.0", sources = null, latest = true },
-    { device = "cuda", release = "0.33.0", sources = null, latest = false },
-  ]
+  default = concat(
+    [for each in RELEASES : { device = "cpu", release = each, sources = "upstream", latest = each == RELEASES[0] }],
+    [{ device = "cpu", release = "0.33.0", sources = "pypi", latest = false }],
+    [for each in RELEASES : { device = "cuda", release = each, sources = null, latest = each == RELEASES[0] }],
+  )
 }
 
 variable "STAGES" { default = ["vllm-openai", "vllm-test", "vllm-dev"] }

@@ -11,7 +11,7 @@ IMAGE_TARGETS = ("vllm-openai", "vllm-test", "vllm-dev")
 WHEEL_TARGET = "vllm-wheel"
 TORCH_FAMILY = ("torch", "torchaudio", "torchcodec", "torchvision")
 # The default release, and the last one that starts on x86 CPUs without triton-cpu.
-RELEASE = "0.35.0"
+RELEASE = "0.36.0"
 RELEASE_WITHOUT_TRITON_CPU = "0.33.0"
 
 
