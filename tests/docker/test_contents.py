@@ -144,12 +144,12 @@ def test_no_file_is_stored_in_two_layers(image, engine, client, containers):
 @pytest.mark.cuda
 @pytest.mark.slow
 def test_the_release_before_has_the_same_torch_and_nvidia_layers(image, facts, engine, client, containers):
-    if (facts["release"], facts["wheelhouse"]) != ("0.35.0", []):
-        pytest.skip("this compares the two locks that ship")
-    older = builds.build(containers, "--device", "cuda", "--release", "0.33.0")
-    shared = digests_through(engine, image, "nvidia-compilers")
+    if (facts["release"], facts["wheelhouse"]) != ("0.36.0", []):
+        pytest.skip("this compares two locks that ship")
+    older = builds.build(containers, "--device", "cuda", "--release", "0.35.0")
+    shared = digests_through(engine, image, "gpu-kernels")
     assert builds.layers(client, older)[: len(shared)] == shared
-    assert builds.installed(containers, older)["vllm"] == "0.33.0"
+    assert builds.installed(containers, older)["vllm"] == "0.35.0"
 
 
 @pytest.mark.cpu

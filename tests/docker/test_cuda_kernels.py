@@ -14,6 +14,7 @@ from support.stand_in_driver import compile_driver
 from support.tiny_source import MAIN, MOE, cutlass_checkout, patch
 from vllm_tools.common.kernels import record
 from vllm_tools.common.wheel.archive import requires_dist
+from vllm_tools.spec.devices import RELEASE
 
 pytestmark = pytest.mark.cuda
 slow = pytest.mark.slow
@@ -114,8 +115,8 @@ def test_the_exported_wheel_serves_a_later_build(export, tiny, containers, tmp_p
     succeeds(export("--gpu", "h100", "--compile-kernels"))
     wheel, compiled = exported(tmp_path)
     assert compiled.extensions == [MAIN, MOE, "spinloop"]
-    assert wheel.name == "vllm-0.35.0-cp311-abi3-linux_x86_64.whl"
-    needs = requires_dist(zipfile.Path(wheel, "vllm-0.35.0.dist-info/METADATA").read_bytes())
+    assert wheel.name == f"vllm-{RELEASE}-cp311-abi3-linux_x86_64.whl"
+    needs = requires_dist(zipfile.Path(wheel, f"vllm-{RELEASE}.dist-info/METADATA").read_bytes())
     assert {each.url for each in needs} == {None}
     wheelhouse = shutil.copytree(tiny.options[-1], tmp_path / "wheels")
     shutil.copy(wheel, wheelhouse)

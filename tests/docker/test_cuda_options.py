@@ -8,6 +8,7 @@ from support import builds
 from support.command import fails, succeeds, vllm_images
 from support.loopback import answering
 from support.wheels import make_wheel
+from vllm_tools.spec.devices import RELEASE
 from vllm_tools.spec.wheels import sha256
 
 pytestmark = pytest.mark.cuda
@@ -36,10 +37,10 @@ def test_a_users_own_vllm_wheel_replaces_the_release(image, containers, tmp_path
     ).stdout
     files = {f"{kernels}/{name}": "" for name in names.split() if name.endswith(".py")}
     wheel = make_wheel(
-        tmp_path, "vllm", "0.35.1.dev3+mine", files | {"vllm/__init__.py": "STAND_IN = True\n"}
+        tmp_path, "vllm", f"{RELEASE}.post1+mine", files | {"vllm/__init__.py": "STAND_IN = True\n"}
     )
     built = builds.build(containers, "--device", "cuda", "--wheelhouse", tmp_path)
-    assert builds.installed(containers, built)["vllm"] == "0.35.1.dev3+mine"
+    assert builds.installed(containers, built)["vllm"] == f"{RELEASE}.post1+mine"
     assert (
         sha256(wheel) in containers.run(built, ["/opt/vllm-images/lock/vllm.txt"], entrypoint=["cat"]).stdout
     )

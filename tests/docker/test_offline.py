@@ -11,6 +11,7 @@ from support.command import command_line, fails, succeeds, vllm_images
 from support.index import serve_index
 from support.self_signed import write_certificate
 from vllm_images.network import host_network
+from vllm_tools.spec.devices import RELEASE
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
@@ -95,11 +96,11 @@ def test_a_private_pypi_with_a_login_serves_the_whole_build(folder, hosts, engin
 
 def test_a_file_that_is_not_in_the_manifest_is_not_used(folder, containers, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
-    (copy / "wheels/vllm-0.35.0+cpu-cp313-cp313-manylinux_2_39_x86_64.whl").write_text(
+    (copy / f"wheels/vllm-{RELEASE}+cpu-cp313-cp313-manylinux_2_39_x86_64.whl").write_text(
         "a better fit, and no wheel"
     )
     image = builds.build(containers, "--sources", "auto", "--offline", copy)
-    assert builds.installed(containers, image)["vllm"] == "0.35.0+cpu"
+    assert builds.installed(containers, image)["vllm"] == f"{RELEASE}+cpu"
 
 
 def test_a_folder_without_an_optional_debian_package_builds_and_says_so(folder, client, containers, tmp_path):

@@ -9,6 +9,7 @@ from support.command import fails, vllm_images
 from support.stand_ins import MISSING_LIBRARY, NEWER_LIBSTDCXX, stand_in_vllm
 from support.wheels import make_wheel
 from vllm_images.build.request import dockerfile
+from vllm_tools.spec.devices import RELEASE
 
 pytestmark = pytest.mark.cpu
 
@@ -56,7 +57,7 @@ def test_a_wrong_argument_is_named_and_pulls_nothing(device, argument, engine, h
 
 
 def test_a_vllm_wheel_for_another_device_is_a_fault(hosts, containers, tmp_path):
-    make_wheel(tmp_path, "vllm", "0.35.0", {"vllm/__init__.py": ""})
+    make_wheel(tmp_path, "vllm", RELEASE, {"vllm/__init__.py": ""})
     options = ("--tag", builds.new_tag(containers), "--wheelhouse", tmp_path)
     message = fails(vllm_images("build", *options, env=hosts.environment))
     assert "the label says device cpu, and the image has cuda" in message

@@ -29,4 +29,9 @@ def test_every_path_and_label_is_still_there(containers, client, any_image):
 
 @pytest.mark.cpu
 def test_bake_has_every_group_target_and_tag(engine):
-    assert names("bake.txt") - interface.bake(CONTEXT, engine) == set()
+    """A tag with no release in it moves to the targets of the default release."""
+    released, today = (
+        {name for line in lines for name in line.split(" tag ")}
+        for lines in (names("bake.txt"), interface.bake(CONTEXT, engine))
+    )
+    assert released - today == set()

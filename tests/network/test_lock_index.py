@@ -62,6 +62,6 @@ def test_a_release_that_ships_no_locks(tmp_path, monkeypatch):
     lock_release("0.34.0")
     assert paths.locks_holding("0.34.0") == tmp_path
     files = contents(tmp_path / "0.34.0")
-    assert files.keys() == contents(ROOT / "0.35.0").keys()
+    assert files.keys() == contents(ROOT / "0.33.0").keys()
     assert json.loads((tmp_path / "0.34.0/release.json").read_text())["triton_cpu"]["required"] is True
     assert "\ntorch==2.14.0+cpu \\\n" in (tmp_path / "0.34.0/cpu-upstream/runtime.txt").read_text()

@@ -11,17 +11,17 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from packaging.version import Version
 
 from support import stand_in_server
 from support.index import serve_index
 from support.shared_objects import shared_object
 from support.wheels import make_wheel
 from vllm_images.paths import CONTEXT
-from vllm_tools.spec.devices import TORCH_FAMILY
+from vllm_tools.spec.devices import RELEASE, TORCH_FAMILY
 from vllm_tools.spec.requirements import read_lock
 from vllm_tools.spec.wheels import sha256
 
-RELEASE = "0.35.0"
 REAL_LOCKS = CONTEXT / "requirements" / RELEASE
 RAY_EXTRA = "pyasn1"
 CUDA_TOOLKIT = (
@@ -86,7 +86,7 @@ def stand_in_vllm(folder, device="cpu", needs=None, arch="x86_64", version=RELEA
     files = {
         "vllm/__init__.py": "from vllm._version import __version__\n",
         # The official CPU wheel has +cpu in its metadata only.
-        "vllm/_version.py": f"__version__ = version = {version!r}\n__version_tuple__ = (0, 35, 0)\n",
+        "vllm/_version.py": f"__version__ = version = {version!r}\n__version_tuple__ = {Version(version).release}\n",
         "vllm/entrypoints/__init__.py": "",
         "vllm/entrypoints/cli/__init__.py": "",
         "vllm/entrypoints/cli/main.py": Path(stand_in_server.__file__).read_text(),

@@ -20,6 +20,7 @@ from vllm_images.build.request import Request, dockerfile_default
 from vllm_images.build.sources import probe
 from vllm_images.model import Model
 from vllm_images.network import Network
+from vllm_tools.spec.devices import RELEASE
 from vllm_tools.spec.errors import ToolError
 
 
@@ -42,7 +43,7 @@ def test_pypi_builds_the_newest_release_only_with_triton_cpu(tmp_path):
     assert build_arguments()["RELEASE"] == "0.33.0"
     stand_in_triton(tmp_path)
     arguments = build_arguments("--wheelhouse", tmp_path)
-    assert (arguments["RELEASE"], arguments["TRITON_CPU"]) == ("0.35.0", "yes")
+    assert (arguments["RELEASE"], arguments["TRITON_CPU"]) == (RELEASE, "yes")
 
 
 def test_both_devices_default_to_one_release():

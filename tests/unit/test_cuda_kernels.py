@@ -106,3 +106,10 @@ def test_includes_are_followed_through_headers_search_paths_and_cycles(tmp_path)
     unit = Unit(tmp_path / "a/unit.cu", "unit.o", ["nvcc", f"-I{tmp_path}/c"])
     read = files_read(unit, tmp_path, [tmp_path / "a/removed.h"])
     assert read == {tmp_path / name for name in (*files, "a/removed.h")}
+
+
+def test_a_header_that_the_command_line_includes_is_read(tmp_path):
+    files = {"unit.cu": "", "compat.h": '#include "more.h"\n', "more.h": ""}
+    write_files(tmp_path, files)
+    unit = Unit(tmp_path / "unit.cu", "unit.o", ["nvcc", "-include", f"{tmp_path}/compat.h"])
+    assert files_read(unit, tmp_path) == {tmp_path / name for name in files}

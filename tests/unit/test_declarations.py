@@ -1,5 +1,6 @@
 """The Dockerfiles, the bake file, the planner and the command agree with vllm_tools.spec."""
 
+import json
 import re
 
 import pytest
@@ -13,7 +14,7 @@ from vllm_images.paths import CONTEXT
 from vllm_tools.plan.choices import choose
 from vllm_tools.plan.steps import imported_files
 from vllm_tools.spec import options
-from vllm_tools.spec.devices import DEVICES, IMAGE_TARGETS, RELEASE, VARIANTS
+from vllm_tools.spec.devices import DEVICES, IMAGE_TARGETS, RELEASE, RELEASE_WITHOUT_TRITON_CPU, VARIANTS
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.options import options_of, settle
 from vllm_tools.spec.platform import MACHINES
@@ -81,6 +82,13 @@ def test_each_step_is_one_module_of_its_name():
     assert set(re.findall(r" /step/(\w+)(?!\S)", text)) == modules
 
 
+@devices
+def test_every_declared_layer_is_installed(device):
+    assert DEVICES[device].layers.keys() <= set(
+        re.findall(r"install ([\w-]+)", " ".join(instructions(device)))
+    )
+
+
 def test_the_stages_that_no_device_shapes_are_the_same_in_both_files():
     cpu, cuda = stages("cpu"), stages("cuda")
     different = {name for name in cpu.keys() & cuda.keys() if cpu[name] != cuda[name]}
@@ -96,12 +104,14 @@ def test_no_message_is_part_of_a_package_layer(step):
     assert [path.name for path in sources if "ToolError" in path.read_text()] == []
 
 
-def test_the_bake_file_offers_the_declared_variants_and_arguments():
+def test_the_bake_file_offers_the_locked_releases_and_arguments():
     text = (CONTEXT / "docker-bake.hcl").read_text()
-    rows = re.findall(r'device = "(\w+)", release = "([\d.]+)", sources = "?(\w+)"?, latest = (\w+)', text)
-    offered = {(device, release, sources.replace("null", "pypi")) for device, release, sources, _ in rows}
-    assert {(variant.device, variant.release, variant.sources) for variant in VARIANTS} <= offered
-    assert {(row[0], row[1]) for row in rows if row[3] == "true"} == {(name, RELEASE) for name in DEVICES}
+    releases = json.loads(re.search(r'variable "RELEASES" { default = (.*) }', text)[1])
+    assert releases[0] == RELEASE
+    assert sorted(releases) == sorted(
+        path.parent.name for path in CONTEXT.glob("requirements/*/release.json")
+    )
+    assert f'release = "{RELEASE_WITHOUT_TRITON_CPU}", sources = "pypi"' in text
     assert set(re.findall(r"^    ([A-Z_]+) += ", text, re.MULTILINE)) <= {
         each.argument for each in options.OPTIONS
     }

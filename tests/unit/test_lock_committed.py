@@ -10,7 +10,7 @@ from vllm_images import paths
 from vllm_images.lock import inputs, reqfile
 from vllm_images.lock.model import ALL_GROUPS, GROUPS, ON_TOP, versions
 from vllm_tools.spec import libraries, requirements
-from vllm_tools.spec.devices import TORCH_FAMILY, VARIANTS
+from vllm_tools.spec.devices import RELEASE, RELEASE_WITHOUT_TRITON_CPU, TORCH_FAMILY, VARIANTS
 
 ROOT = paths.CONTEXT / "requirements"
 RELEASES = sorted(file.parent.name for file in ROOT.glob("*/release.json"))
@@ -46,7 +46,7 @@ def record(release):
 
 def gpu_stack(release, row):
     found = versions(pins(release, row, "x86_64", "runtime"))
-    stack = (n for n in found if n == "torch" or n.startswith(("cuda-", "nvidia-")))
+    stack = (n for n in found if n == "torch" or n.startswith(("cuda-toolkit", "cuda-bindings", "nvidia-")))
     return {(name, found[name]) for name in stack if not libraries.is_overridden(name)}
 
 
@@ -103,15 +103,18 @@ def test_cpu_and_cuda_images_have_one_torch_and_differ_in_no_other_nvidia_librar
 
 
 def test_so_do_the_two_default_images():
-    assert gpu_stack("0.33.0", "cpu-pypi") <= gpu_stack("0.35.0", "cuda")
+    assert gpu_stack(RELEASE_WITHOUT_TRITON_CPU, "cpu-pypi") <= gpu_stack(RELEASE, "cuda")
 
 
 @each_release
 @pytest.mark.parametrize("arch", ["x86_64", "aarch64"])
-def test_a_cuda_lock_has_the_fixed_cublas_and_the_nccl_of_vllms_image(release, arch):
-    locked = versions(pins(release, "cuda", arch, "runtime"))
-    assert not libraries.faulty_range(locked["nvidia-cublas"])
-    assert locked["nvidia-nccl-cu13"] == "2.31.2"
+def test_a_cuda_lock_has_the_fixed_cublas(release, arch):
+    assert not libraries.faulty_range(pins(release, "cuda", arch, "runtime")["nvidia-cublas"].version)
+
+
+@pytest.mark.parametrize(("release", "nccl"), [("0.35.0", "2.31.2"), ("0.36.0", "2.32.3")])
+def test_a_cuda_lock_has_the_nccl_of_vllms_image(release, nccl):
+    assert pins(release, "cuda", "x86_64", "runtime")["nvidia-nccl-cu13"].version == nccl
 
 
 @each_release
@@ -121,10 +124,10 @@ def test_the_cuda_compiler_matches_the_runtime_headers(release):
     assert len({tuple(runtime[name].version.split(".")[:2]) for name in parts}) == 1
 
 
-@pytest.mark.parametrize(("release", "required"), [("0.33.0", False), ("0.35.0", True)])
-def test_triton_cpu(release, required):
+@each_release
+def test_triton_cpu(release):
     triton = record(release)["triton_cpu"]
-    assert triton["required"] is required
+    assert triton["required"] is (release != RELEASE_WITHOUT_TRITON_CPU)
     assert re.fullmatch("[0-9a-f]{64}", triton["sha256"])
 
 

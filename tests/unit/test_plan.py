@@ -50,10 +50,19 @@ def test_upstream_takes_each_wheel_from_its_own_host(plan):
     assert slices["nvidia-dnn"] == slices["nvidia-math"] == []
 
 
-def test_the_next_cuda_release_keeps_the_torch_and_nvidia_slices(plan):
-    old, new = (runtime_slices(plan(CUDA | {"RELEASE": release}), HOSTS) for release in ("0.33.0", "0.35.0"))
-    for name in ("nvidia-dnn", "nvidia-math", "torch", "nvidia-compilers"):
-        assert old[name] == new[name] != []
+@pytest.mark.parametrize(
+    ("releases", "moved"),
+    [
+        (("0.33.0", "0.35.0"), ["gpu-kernels", "dependencies"]),
+        (("0.35.0", "0.36.0"), ["nccl", "dependencies"]),
+    ],
+)
+@pytest.mark.parametrize("arch", ["amd64", "arm64"])
+def test_the_next_cuda_release_keeps_the_torch_and_nvidia_slices(plan, releases, moved, arch):
+    old, new = (
+        runtime_slices(plan(CUDA | {"RELEASE": each, "TARGETARCH": arch}), HOSTS) for each in releases
+    )
+    assert [name for name in old if old[name] != new[name]] == moved
 
 
 def test_what_is_left_out_depends_on_the_architecture_and_on_triton_cpu(plan):

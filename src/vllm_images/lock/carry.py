@@ -27,7 +27,7 @@ class Carried:
     """The new release's direct requirements."""
 
     def layers(self) -> list[dict[str, str]]:
-        """The versions in each layer that can outlive the release, from the bottom. None can once torch moves."""
+        """The versions in each layer that can outlive the release: all but the last. None can once torch moves."""
         torch = {public(entry.pinned) for entry in self.runtime if entry.name == "torch" and entry.pinned}
         earlier, device = versions(self.pins), DEVICES[self.device]
         if earlier.get("torch") not in torch:

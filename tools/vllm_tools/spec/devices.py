@@ -48,7 +48,7 @@ TORCH_LAYERS = (*_NVIDIA, "torch")
 class Device:
     name: str
     layers: dict[str, str]
-    """The layer of each package in the runtime lock, by a pattern for its name, from the bottom up."""
+    """The layer of each package in the runtime lock, by a pattern for its name. The first match wins."""
     size_gb: float
     """The size budget of vllm-openai, unpacked."""
     version_label: str = ""

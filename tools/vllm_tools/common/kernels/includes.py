@@ -1,9 +1,10 @@
-"""Which files of the source tree a compiled file reads. It follows every #include line, whatever #if surrounds it."""
+"""Which files of the source tree a compiled file reads. It follows every #include, whatever #if surrounds it."""
 
 import os
 import re
 from collections.abc import Collection
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from vllm_tools.common.kernels.cmake import Unit
@@ -19,7 +20,9 @@ def _named_in(file: Path) -> list[str]:
 def files_read(unit: Unit, source: Path, removed: Collection[Path] = ()) -> set[Path]:
     """A file in `removed` counts as read if a line still asks for it."""
     searched = [Path(word[2:]) for word in unit.command if word.startswith(f"-I{source}")]
-    found, waiting = {unit.file}, [unit.file]
+    forced = [Path(name) for flag, name in pairwise(unit.command) if flag == "-include"]
+    waiting = [unit.file, *forced]
+    found = set(waiting)
     while waiting:
         file = waiting.pop()
         candidates = {
