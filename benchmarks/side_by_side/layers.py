@@ -67,10 +67,10 @@ def rebuilds(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figu
 def cuda(engine: Engine, rounds: int = 1) -> list[Figure]:
     releases = paths.locked_releases()
     with scratch_tag(engine) as old, scratch_tag(engine) as new:
-        for tag, release in ((old, releases[0]), (new, releases[-1])):
+        for tag, release in ((old, releases[-2]), (new, releases[-1])):
             build(replace(CPU, device="cuda", release=release, tags=[tag]))
         own = _sizes(engine, new)
-        move = f"CUDA image, new layers from {releases[0]} to {releases[-1]}"
+        move = f"CUDA image, new layers from {releases[-2]} to {releases[-1]}"
         return [
             Figure("CUDA image on disk", "GB", limit=9.6, ours=[sum(own)]),
             Figure("CUDA image, largest layer", "GB", limit=2.5, ours=[max(own)]),

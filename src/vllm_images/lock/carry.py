@@ -46,8 +46,10 @@ class Carried:
         held = {name: version for layer in self.layers() for name, version in layer.items()}
         return earlier | dict(of_vllm) | fixes | held
 
-    def lowered(self, pins: Pins, entries: Sequence[Entry], of_vllm: Mapping[str, str]) -> dict[str, str]:
-        """The reason for each of `pins` that is older than it was."""
+    def lowered(
+        self, pins: Pins, entries: Sequence[Entry], locks: Sequence[Mapping[str, str]]
+    ) -> dict[str, str]:
+        """The reason for each of `pins` that is older than it was. `locks` are vLLM's own."""
         reasons = {}
         for name in pins.keys() & self.pins.keys():
             before, after = public(self.pins[name].version), public(pins[name].version)
@@ -55,7 +57,7 @@ class Carried:
                 continue
             if holders := upgrading.holders(name, before, entries):
                 reasons[name] = "; ".join(holders)
-            elif self.preferred(of_vllm)[name] == after:
+            elif any(lock.get(name) == after for lock in locks):
                 reasons[name] = "vLLM's own lock has this version"
             else:
                 reasons[name] = (

@@ -91,7 +91,7 @@ class Solver:
             reasons[variant.name, arch] = self.carried(variant.device, arch).lowered(
                 {name: pin for pins in groups for name, pin in pins.items()},
                 [entry for entries in direct for entry in entries],
-                self.of_vllm(variant.device),
+                [self.of_vllm(prefix + variant.device) for prefix in ("", "kv_connectors_")],
             )
         return reasons
 
