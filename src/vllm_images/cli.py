@@ -301,18 +301,22 @@ def lock_command(
     device: Annotated[str | None, Option(metavar="|".join(DEVICES), help="Lock only this device.")] = None,
     upgrade_all: Annotated[bool, Option("--upgrade", help="Move every pin that can move.")] = False,
     check: Annotated[bool, Option("--check", help="Fail if the image file's lock is out of date.")] = False,
+    markdown: Annotated[bool, Option("--markdown", help="Print the changes for a pull request.")] = False,
 ) -> None:
     """Write the hashed lock of an image file or a vLLM release."""
     from vllm_images.image_file.check import check as check_lock
     from vllm_images.image_file.lock import lock_file
     from vllm_images.lock import lock_release
 
-    if release and (file or check):
+    if release and (file or check or markdown):
         raise bad_option(
-            "--file and --check are for an image file, which names its release.", "Leave RELEASE out."
+            "--file, --check and --markdown are for an image file, which names its release.",
+            "Leave RELEASE out.",
         )
-    if check and (upgrade or upgrade_all):
-        raise bad_option("--check changes nothing, so it cannot upgrade.", "Give one or the other.")
+    if check and (upgrade or upgrade_all or markdown):
+        raise bad_option(
+            "--check changes nothing, so it cannot upgrade or list changes.", "Give one or the other."
+        )
     if release:
         lock_release(release, upgrade or [], source, device=device, upgrade_all=upgrade_all)
     elif source or not (image_file := image_files.find(file)):
@@ -325,7 +329,7 @@ def lock_command(
     elif check:
         check_lock(image_file, device)
     else:
-        lock_file(image_file, device, upgrade or [], upgrade_all)
+        lock_file(image_file, device, upgrade or [], upgrade_all, markdown)
 
 
 @app.command("init", cls=GroupedCommand)

@@ -29,7 +29,7 @@ GROUPS = {
         "--print",
     ),
     "Where the server listens": ("--host", "--port"),
-    "Upgrading and checking": ("--upgrade-package", "--upgrade", "--check"),
+    "Upgrading and checking": ("--upgrade-package", "--upgrade", "--markdown", "--check"),
 }
 UNGROUPED = "Other options"
 LONGEST_PLAIN_LIST = 5

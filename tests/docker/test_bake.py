@@ -101,13 +101,13 @@ def actionlint():
     return lambda text: subprocess.run([program, "-"], input=text, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("workflow", [WORKFLOW, CONTEXT / "examples/team/.github/workflows/image.yml"])
+@pytest.mark.parametrize("workflow", [WORKFLOW, *sorted(CONTEXT.glob("examples/team/.github/workflows/*"))])
 def test_actionlint_passes_the_workflow_and_not_a_misspelt_one(actionlint, workflow):
     done = actionlint(workflow.read_text())
     assert done.returncode == 0, done.stdout + done.stderr
-    done = actionlint(workflow.read_text().replace("github.event_name", "github.event_nam"))
+    done = actionlint(workflow.read_text().replace("github.token", "github.tokn"))
     assert done.returncode == 1
-    assert "event_nam" in done.stdout
+    assert "tokn" in done.stdout
 
 
 def test_make_has_the_workflows_target():

@@ -203,7 +203,7 @@ def test_the_example_repository_locks_builds_and_passes_the_acceptance_test(
         return done.stdout + done.stderr
 
     assert "is up to date" in run("lock")
-    run("build", "--sources", "pypi", "--tag", tag)
+    run("build", "--sources", "pypi", "--cpu-isa", "native", "--tag", tag)
     load = "import vllm.plugins; vllm.plugins.load_general_plugins()"
     assert "The acme plugin is loaded" in containers.python(tag, load, timeout=300).output
     said = run("test", tag, "--model", serving.MODEL)

@@ -193,7 +193,7 @@ def printed(*options):
 
 
 def test_the_file_in_this_folder_is_used_and_flags_win(team):
-    team.write_text('user = "root"\ncpu-isa = "avx2"\n' + team.read_text())
+    team.write_text('user = "root"\n' + team.read_text().replace('cpu-isa = "all"', 'cpu-isa = "avx2"'))
     words = printed()
     assert {
         "--tag=vllm-openai:my-team-cpu",
@@ -205,6 +205,16 @@ def test_the_file_in_this_folder_is_used_and_flags_win(team):
     assert wanted | {"--build-arg=CPU_ISA=avx2"} <= set(words)
     (context,) = (word.partition("additions=")[2] for word in words if "additions=" in word)
     assert Path(context, "packages/acme/acme.py").is_file()
+
+
+def test_the_example_workflows_build_works_for_a_cuda_file(team):
+    """The CPU's pins stand for CUDA's, since --print installs nothing."""
+    team.write_text(team.read_text().replace('device = "cpu"', 'device = "cuda"'))
+    (folder,) = team.with_suffix(".lock").glob("*/cpu-pypi")
+    folder.rename(folder.with_name("cuda"))
+    workflow = (team.parent / ".github/workflows/image.yml").read_text()
+    words = printed(*shlex.split(re.findall(r"run: vllm-images build (.*)", workflow)[0]))
+    assert "--tag=candidate" in words and not any("CPU_ISA" in word for word in words)
 
 
 def test_a_plugins_code_may_change_and_its_dependencies_may_not(team):
@@ -229,6 +239,7 @@ def test_a_plugins_code_may_change_and_its_dependencies_may_not(team):
         (["build", "--print", "--apt", "jq=1"], "write NAME or NAME>=VERSION"),
         (["build", "--print", "--label", "team"], "Write KEY=VALUE"),
         (["build", "--print", "--file", "absent.toml"], "No such file"),
+        (["lock", "--check", "--markdown"], "changes nothing"),
         (["lock", "0.35.0", "--check"], "Leave RELEASE out"),
     ],
 )

@@ -139,7 +139,7 @@ def test_the_fix_for_a_held_protected_pin_works(team):
         ({"packages": ["needy"]}, "(?s)cannot all be installed.*torch"),
         ({"packages": ["absent"]}, "absent"),
         ({"extras": ["vidoe"]}, "unknown extra 'vidoe'"),
-        ({"release": "1.1.0"}, "Run `vllm-images lock 1.1.0 --device cuda` first"),
+        ({"release": "1.1.7"}, "no vLLM release '1.1.7'"),
     ],
 )
 def test_a_refusal_loses_nothing(team, keys, message):
@@ -149,15 +149,6 @@ def test_a_refusal_loses_nothing(team, keys, message):
     with pytest.raises(ToolError, match=message):
         team.lock(**keys)
     assert store.contents(team.file.lock) == before
-
-
-def test_a_new_release_keeps_the_additions(team):
-    team.lock(packages=["vision"])
-    make_wheel(team.index, "pixels", "2")
-    lock_release("1.1.0", device="cuda")
-    team.lock(release="1.1.0", packages=["vision"])
-    assert [path.name for path in team.file.lock.iterdir()] == ["1.1.0"]
-    assert read_lock(team.file.lock / "1.1.0/cuda/additions.txt", "x86_64")["pixels"].version == "1"
 
 
 def test_a_package_that_needs_triton_brings_none_to_a_cpu_image(team):
@@ -244,6 +235,7 @@ def conflict(name):
 def to_format_1(folder):
     record = json.loads((folder / "vllm-image.json").read_text())
     del record["pins"], record["digest"], record["inputs"]["constraints"]
+    del record["upgraded"], record["stock"], record["inputs"]["latest"]
     (folder / "vllm-image.json").write_text(json.dumps(record | {"format": 1}, indent=2) + "\n")
 
 

@@ -200,6 +200,6 @@ def test_a_released_lock_keeps_its_files_until_the_arguments_name_another(hub, i
     (folder / lock.NAME).write_text(text)
     assert Path(printed(hub, *options)["model"], lock.NAME).read_text() == text
     file = image_files.find(tmp_path / "team")
-    assert list(model_table.lock_texts(file, Network(), upgrade=False).values()) == [text]
+    assert list(model_table.lock_texts(file, Network(), False, print).values()) == [text]
     options = image_file(f'name = "{NAME}"\nargs = ["--spec-model", "eagle3"]')
     assert "`model` changed" in fails(vllm_images("build", "--print", *options, env=hub.environment))

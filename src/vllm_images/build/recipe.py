@@ -16,7 +16,7 @@ from vllm_images.build.request import DEVICES, Request, bad_option, dockerfile_d
 from vllm_images.build.sources import choose_sources
 from vllm_images.credentials import redact
 from vllm_images.engine import ARCH_NAMES, is_remote
-from vllm_images.image_file.check import stale
+from vllm_images.image_file.check import held_releases, stale
 from vllm_images.network import Network, require_http, split_credentials
 from vllm_tools.common.kernels import EXTENSIONS, native_isa
 from vllm_tools.plan.choices import Choices, choose, refuse_secrets
@@ -25,7 +25,7 @@ from vllm_tools.plan.wheelhouse import read_wheelhouse
 from vllm_tools.spec import secrets
 from vllm_tools.spec.changes import LABEL as OVERRIDES_LABEL
 from vllm_tools.spec.debian import listed_packages, wanted_packages
-from vllm_tools.spec.devices import VARIANTS, device_named, one_of
+from vllm_tools.spec.devices import device_named, one_of
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.gpus import wanted_gpus
 from vllm_tools.spec.options import OPTIONS, options_of, settle
@@ -205,24 +205,20 @@ def make_recipe(
     defaults = settle(device, arch, {})
     hosts = {name: defaults[name] for name in HOSTS[device] if defaults[name]} | mirrors
     arguments, folders = _plain_options(request)
-    release = request.release or defaults["RELEASE"]
+    in_lock = held_releases(request.image_file) if request.image_file else {}
+    variants = device_named(device).variants
+    held = {sources: in_lock[each.name] for sources, each in variants.items() if each.name in in_lock}
+    release = request.release or held.get("upstream") or held.get("pypi") or defaults["RELEASE"]
     if device == "cpu":
-        sources = request.sources
-        if sources == "auto" and request.image_file:
-            locked = [
-                each.sources
-                for each in VARIANTS
-                if any(request.image_file.lock.glob(f"*/{each.name}/")) and each.device == device
-            ]
-            sources = locked[0] if len(locked) == 1 else sources
+        sources = next(iter(held)) if request.sources == "auto" and len(held) == 1 else request.sources
         if sources == "auto":
             facts = read_release(_locks(request, release), release)
             sources = choose_sources(network, hosts, facts, remember) if arch == "amd64" else "upstream"
         triton_cpu = (
             "triton" in wheelhouse or settle(device, arch, {"SOURCES": sources})["TRITON_CPU"] == "yes"
         )
-        if not triton_cpu:
-            release = request.release or dockerfile_default(device, "RELEASE", sources)
+        default = release if triton_cpu else dockerfile_default(device, "RELEASE", sources)
+        release = request.release or held.get(sources) or default
         needed = "vllm" not in wheelhouse and (sources == "pypi" or compile_kernels or bool(request.onednn))
         compiled = needed or "KERNELS" in arguments
         arguments |= {

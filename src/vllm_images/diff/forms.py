@@ -59,13 +59,19 @@ def _escaped(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text).replace("@", "@&#8203;")
 
 
-def markdown(difference: Difference) -> str:
-    lines = [f"### {_escaped(difference.old.image)} → {_escaped(difference.new.image)}", ""]
-    lines += [f"- {_escaped(line.replace('->', '→'))}" for line in _summary(difference)]
-    for title, rows in _rows(difference).items():
-        lines += ["", f"| {title} | Old | New |", "|---|---|---|"]
+def markdown_page(title: str, points: list[str], tables: dict[str, list[list[str]]], *more: str) -> str:
+    """Each table has a name, an old and a new value in a row, and then the columns in `more`."""
+    lines = [f"### {_escaped(title)}", "", *(f"- {_escaped(point.replace('->', '→'))}" for point in points)]
+    for heading, rows in tables.items():
+        columns = [heading, "Old", "New", *more]
+        lines += ["", f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
         lines += [f"| {' | '.join(map(_escaped, row))} |" for row in rows]
     return "\n".join(lines)
+
+
+def markdown(difference: Difference) -> str:
+    title = f"{difference.old.image} → {difference.new.image}"
+    return markdown_page(title, _summary(difference), _rows(difference))
 
 
 def as_json(difference: Difference) -> str:

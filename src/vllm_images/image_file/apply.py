@@ -21,7 +21,7 @@ def _with_options(request: Request, file: ImageFile) -> Request:
         unset = request.value(option) in (None, False, "auto", [])
         if (
             key in file.keys
-            and key not in ("apt", "wheelhouse")
+            and key not in ("apt", "release", "wheelhouse")
             and unset
             and request.device in option.devices
         ):
@@ -59,6 +59,7 @@ def apply(request: Request, file: ImageFile | None) -> Request:
     return replace(
         _with_options(request, file),
         image_file=file,
+        release=request.release or file.release,
         tags=tags,
         platform=request.platform or file.keys.get("platform"),
         extras=file.listed("extras"),

@@ -1,5 +1,6 @@
 """Whether an image file's lock is whole and up to date. This needs no network."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from vllm_tools.spec.devices import VARIANTS, Variant, device_named
 from vllm_tools.spec.errors import ToolError
 
 MODEL_LOCK, MODEL_DIGEST = (f"{model_table.FOLDER}/{name}" for name in (MODEL_NAME, "digest.txt"))
+# The inputs that are not named after their key.
+_KEYS = {"arch": "platform", "constraints": "requirements", "latest": "release"}
 
 
 def model_digest(text: str) -> str:
@@ -56,32 +59,35 @@ def variants(file: ImageFile, device: str) -> list[Variant]:
     return [each for each in offered if each.sources == file.keys.get("sources")] or offered
 
 
-def _folders(file: ImageFile) -> list[Path]:
-    """The variants in the lock. git can leave an empty folder behind."""
-    found = sorted(file.lock.glob("[0-9]*/*/"))
+def folders(file: ImageFile) -> list[Path]:
+    """The variants in the lock, from the oldest release. git can leave an empty folder behind."""
+    found = sorted(
+        file.lock.glob("[0-9]*/*/"), key=lambda at: [*map(int, re.findall(r"\d+", at.parent.name))]
+    )
     return [folder for folder in found if pin_files(folder) or (folder / RECORD).exists()]
 
 
 def devices(file: ImageFile) -> list[str]:
     """The file's own device, and any other that `lock --device` has added."""
-    held = {folder.name for folder in _folders(file)}
+    held = held_releases(file)
     return list(dict.fromkeys([file.device, *(each.device for each in VARIANTS if each.name in held)]))
 
 
-def folder_of(wanted: Wanted, variant: Variant) -> Path:
-    return wanted.file.lock / wanted.file.release(variant, wanted.own_triton) / variant.name
+def held_releases(file: ImageFile) -> dict[str, str]:
+    """The release of each variant in the lock. Of two that a merge has left, the newer one counts."""
+    return {folder.name: folder.parent.name for folder in folders(file)}
 
 
 def current_record(wanted: Wanted, device: str) -> dict[str, Any]:
     """The record of one locked variant of the device, once all of them have been found up to date."""
     file = wanted.file
     refuse_conflicts(file.lock)
-    folders = [folder_of(wanted, variant) for variant in variants(file, device)]
     # A flag can choose any of the device's folders, also one that a merge has left behind.
     names = {each.name for each in device_named(device).variants.values()}
-    held = [folder for folder in _folders(file) if folder.name in names]
-    if not (locked := [folder for folder in folders if folder in held]):
-        cause = f"has no lock of vLLM {folders[0].parent.name} for {device}"
+    held = [folder for folder in folders(file) if folder.name in names]
+    names = {each.name for each in variants(file, device)}
+    if not (locked := [at for at in held if at.name in names and file.release in (None, at.parent.name)]):
+        cause = f"has no lock {f'of vLLM {file.release} ' if file.release else ''}for {device}"
         raise stale(file, cause if file.lock.exists() else "is missing", device)
     _check_model(file)
     stamp = wanted.stamp()
@@ -89,14 +95,12 @@ def current_record(wanted: Wanted, device: str) -> dict[str, Any]:
     for folder in held:
         if not (record := read_record(folder)):
             raise stale(file, f"is incomplete: {folder / RECORD} is missing", device)
-        if changed := [f"`{key}`" for key, value in stamp.items() if record["inputs"][key] != value]:
-            cause = f"is out of date: {', '.join(changed)} changed"
-            raise stale(
-                file, cause.replace("`arch`", "`platform`").replace("`constraints`", "`requirements`")
-            )
+        inputs = {"latest": False} | record["inputs"]
+        if changed := [f"`{_KEYS.get(key, key)}`" for key, value in stamp.items() if inputs[key] != value]:
+            raise stale(file, f"is out of date: {', '.join(changed)} changed")
         read_additions(folder, file.arch)
         records[folder] = record
-    return records[locked[0]]
+    return records[locked[-1]]
 
 
 def check(file: ImageFile, device: str | None) -> None:

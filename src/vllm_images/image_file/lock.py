@@ -3,47 +3,41 @@
 Its lock is a folder of ordinary locks, with the file's choices in them, so a build needs nothing else.
 """
 
+import json
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
-from vllm_images import paths, ui
-from vllm_images.image_file import check, files, metadata, model_table, packages, repair
+from packaging.version import Version
+
+from vllm_images import ui
+from vllm_images.image_file import carry, check, files, metadata, model_table, packages, repair
+from vllm_images.image_file import stock as stocks
 from vllm_images.image_file.model import ImageFile
 from vllm_images.image_file.solve import Problem
+from vllm_images.image_file.stock import Files, Locked, installed
+from vllm_images.image_file.summary import Summary
 from vllm_images.image_file.wanted import Wanted, read_wanted
-from vllm_images.lock import lockfile, reqfile, store
+from vllm_images.lock import lockfile, store
 from vllm_images.lock import upgrade as upgrading
 from vllm_images.lock.give_way import FOR_TESTS
 from vllm_images.lock.index import Index
 from vllm_images.lock.model import Pins, public, versions
 from vllm_images.lock.resolver import Resolver
 from vllm_images.lock.solve import with_earlier_hashes
-from vllm_images.lock.tree import Tree
 from vllm_images.network import host_network
 from vllm_tools.plan.additions import RECORD, Local, read_record, read_text, record_text, sealed
-from vllm_tools.plan.extras import checked_extras
 from vllm_tools.plan.pins import read_release
 from vllm_tools.spec import protected
 from vllm_tools.spec.changes import FROM_IMAGE_FILE
 from vllm_tools.spec.devices import Variant
 from vllm_tools.spec.errors import ToolError
-from vllm_tools.spec.requirements import read_file
 
 ADDITIONS = Path(FROM_IMAGE_FILE).stem
-
-
-def _pins(folder: Path, groups: Sequence[str], arch: str) -> Pins:
-    found = (folder / f"{group}.txt" for group in groups)
-    return reqfile.pins([entry for path in found if path.exists() for entry in read_file(path)], arch)
-
-
-def _moves(before: Pins, after: Pins) -> Iterator[str]:
-    for name in before.keys() | after.keys():
-        old, new = (pins[name].version if name in pins else "none" for pins in (before, after))
-        if old != new:
-            yield f"{name}: {old} -> {new}"
 
 
 @dataclass
@@ -52,93 +46,87 @@ class _Locker:
     upgrades: dict[str, str]
     upgrade_all: bool
     scratch: Path
-    earlier: Path
-    """A readable copy of the lock as it was."""
+    earlier: ImageFile
+    """With a readable copy of the lock as it was."""
 
     def __post_init__(self) -> None:
         self.file, self.arch = self.wanted.file, self.wanted.file.arch
         self.network = host_network()
         self.resolver = Resolver(self.network, self.arch)
-        self.trees: dict[str, Tree] = {}
-        self.locked: set[str] = set()
-        self.notes: dict[str, list[str]] = {}
-        records = (read_record(path.parent) for path in sorted(self.earlier.glob(f"*/*/{RECORD}")))
+        self.tree = cache(lambda release: Index(self.network).tree(release, self.file.source))
+        self.releases: dict[str, dict[str, Any]] = {}
+        """Each release.json. The variants of a release share one, and each has it in its digest."""
+        self.locked = {"vllm"}
+        self.summary = Summary()
+        records = map(read_record, check.folders(self.earlier))
         earlier: dict[str, Local] = {name: each for r in records if r for name, each in r["local"].items()}
         self.packages = packages.gather(self.wanted, self.resolver, self.scratch, earlier, self._is_free)
 
     def _is_free(self, name: str) -> bool:
         return self.upgrade_all or name in self.upgrades
 
-    def _tree(self, release: str) -> Tree:
-        if release not in self.trees:
-            index = Index(self.network)
-            overlay = (
-                Tree.from_folder(self.file.beside(path)).files
-                if (path := self.file.keys.get("source"))
-                else {}
-            )
-            self.trees[release] = Tree(Tree.from_sdist(index.download(index.sdist(release))).files | overlay)
-        return self.trees[release]
-
-    def _stock_folder(self, variant: Variant) -> Path:
-        release = self.file.release(variant, self.wanted.own_triton)
-        root = paths.locks_holding(release)
-        if not root or not (root / release / variant.name).is_dir():
-            raise ToolError(
-                f"vLLM {release} has no lock for {variant.name}. "
-                f"Locked releases: {', '.join(paths.locked_releases())}.",
-                f"Run `vllm-images lock {release} --device {variant.device}` first, or set `release` to one of those.",
-                code="no-lock",
-            )
-        checked_extras(self.file.listed("extras"), variant.device, root / release / variant.name)
-        return root / release / variant.name
-
     def variant(self, variant: Variant) -> dict[str, str]:
         """The text of each of its files, by its path in the lock."""
-        folder = self._stock_folder(variant)
-        inside = f"{folder.parent.name}/{variant.name}"
-        target = self.earlier / inside
-        release = read_release(folder.parents[1], folder.parent.name)
-        stock = _pins(folder, self.wanted.groups, self.arch)
-        before = _pins(target, [*self.wanted.groups, ADDITIONS], self.arch)
-        earlier = self._carried_over(variant) | stock | before
-        kept = {name: pin for name, pin in earlier.items() if not self._is_free(name)}
+        earlier = [
+            Locked.read(at, self.arch) for at in check.folders(self.earlier) if at.name == variant.name
+        ]
+        upgrade = self.upgrades.get("vllm", "" if self.upgrade_all and self.file.follows_latest else None)
+        release = carry.release(self.wanted, variant, earlier, upgrade, self.resolver)
+        renew = self.upgrade_all or bool(self.file.source)
+        facts, of_stock = stocks.find(self.wanted, variant, release, earlier, renew, self.scratch)
+        facts, base = self.releases.setdefault(release, facts), installed(of_stock)
+        old = max(
+            earlier[::-1], key=lambda each: each.release == release, default=Locked(release, {}, of_stock, {})
+        )
+        start = carry.pins(self.wanted, release, base, earlier)
+        kept = {name: pin for name, pin in start.items() if not self._is_free(name)}
         problem = Problem(
-            wanted=self.wanted,
-            variant=variant,
-            release=release,
-            tree=self._tree(release["release"]),
-            stock=stock,
-            tested=_pins(folder, ["test"], self.arch),
-            preferred=self._preferred(target, kept, stock),
-            upgrades=self.upgrades,
-            packages=self.packages,
             resolver=self.resolver,
+            variant=variant,
+            stock=base,
+            upgrades=self.upgrades,
+            wanted=self.wanted,
+            release=facts,
+            tree=self.tree(release),
+            tested=of_stock["test"],
+            preferred=versions(kept),
+            packages=self.packages,
             scratch=self.scratch,
         )
-        solved = problem.solve(upgrading.floors(self.upgrades, self.upgrade_all, versions(earlier)))
-        problem.check_upgrades(versions(earlier), solved)
+        upgraded = carry.upgraded(earlier)
+        with ui.step(f"Resolving {self.file.path.name} for {variant.name}, on vLLM {release}"):
+            solved = problem.solve(carry.least(start, installed(old.files), upgraded))
         self.locked |= solved.keys() | self.packages.keys()
-        pins, overrides = self._hashed(solved, stock, kept), problem.overrides(solved)
-        record = {"inputs": self.wanted.stamp(), "local": self._local(stock), "overrides": overrides}
-        parts = self._split(problem, folder, pins)
-        parts |= self._build_tools(problem, parts[ADDITIONS], target)
-        self._note(variant, _moves(before or stock, pins))
-        self._note(variant, (f"overridden: {need}" for each in overrides.values() for need in each["ranges"]))
-        record = sealed(record, {f"{name}.txt": part for name, part in parts.items()}, release)
-        return {
-            f"{folder.parent.name}/release.json": (folder.parent / "release.json").read_text("utf-8"),
-            f"{inside}/{RECORD}": record_text(record),
-            **{
-                f"{inside}/{name}.txt": lockfile.render("", variant.name, name, {self.arch: part})
-                for name, part in parts.items()
-            },
+        parts = self._split(problem, of_stock, self._hashed(solved, base, kept))
+        parts |= self._build_tools(problem, parts[ADDITIONS], old.files)
+        now = {name: version for name, version in versions(solved).items() if version}
+        upgraded |= {name: now[name] for name in now.keys() & self.upgrades.keys()}
+        record = {
+            "inputs": self.wanted.stamp(),
+            "local": self._local(base),
+            "overrides": problem.overrides(solved),
+            "upgraded": {name: upgraded[name] for name in sorted(upgraded.keys() & now.keys())},
+            "stock": stocks.differences(of_stock, parts),
         }
+        self._tell(problem, old, Locked(release, record, parts, of_stock))
+        record = sealed(record, {f"{name}.txt": part for name, part in parts.items()}, facts)
+        texts = {
+            f"{name}.txt": lockfile.render("", variant.name, name, {self.arch: parts[name]}) for name in parts
+        }
+        texts = {
+            f"{variant.name}/{name}": text for name, text in (texts | {RECORD: record_text(record)}).items()
+        }
+        texts["release.json"] = json.dumps(facts, indent=2) + "\n"
+        return {f"{release}/{name}": text for name, text in texts.items()}
 
-    def _carried_over(self, variant: Variant) -> Pins:
-        """A new release brings its own tested versions, so only the additions come along from another."""
-        folders = sorted(self.earlier.glob(f"*/{variant.name}"))
-        return {name: pin for each in folders for name, pin in _pins(each, [ADDITIONS], self.arch).items()}
+    def _tell(self, problem: Problem, old: Locked, new: Locked) -> None:
+        variant, now = problem.variant.name, versions(installed(new.files))
+        self.summary.compare(variant, old, new, problem.why_older)
+        for name, version in new.record["upgraded"].items():
+            if Version(now[name]) < Version(version):
+                self.summary.note(variant, f"Your upgrade of {name} to {version} does not hold")
+        for need in (need for each in new.record["overrides"].values() for need in each["ranges"]):
+            self.summary.note(variant, f"overridden: {need}")
 
     def _local(self, stock: Pins) -> dict[str, Local]:
         records = {}
@@ -152,36 +140,25 @@ class _Locker:
             records[name] = package.record(replaces)
         return records
 
-    def _split(self, problem: Problem, folder: Path, pins: Pins) -> dict[str, Pins]:
+    def _split(self, problem: Problem, of_stock: Files, pins: Pins) -> Files:
         """A stock package stays in its file, and a new protected one goes beside torch. The rest are additions."""
         new = pins.keys() - problem.stock.keys() - problem.facts.left_out.keys()
         beside_torch = {name: pins[name] for name in new if protected.is_protected(name, problem.facts)}
         early = problem.stock.keys() | beside_torch.keys()
         parts = {ADDITIONS: {name: pin for name, pin in pins.items() if name not in early}}
         for group in self.wanted.groups:
-            parts[group] = {name: pins[name] for name in _pins(folder, [group], self.arch) if name in pins}
+            parts[group] = {name: pins[name] for name in of_stock[group] if name in pins}
         parts["runtime"] |= beside_torch
         for group in FOR_TESTS:
-            tests = _pins(folder, [group], self.arch)
+            tests = of_stock[group]
             moved = {name for name in tests.keys() & pins.keys() if pins[name].version != tests[name].version}
-            lines = (
-                f"vLLM's tests pin {n} {tests[n].version}, which gives way to {pins[n].version}"
-                for n in moved
-            )
-            self._note(problem.variant, lines)
+            for name in sorted(moved):
+                old, version = tests[name].version, pins[name].version
+                line = f"vLLM's tests pin {name} {old}, which gives way to {version}"
+                self.summary.note(problem.variant.name, line)
             # An addition is installed after the tests' packages and replaces theirs, so their layer can stay.
             parts[group] = {name: pin for name, pin in tests.items() if name not in moved & early}
         return parts
-
-    def _preferred(self, target: Path, kept: Pins, stock: Pins) -> dict[str, str]:
-        """A package whose override has been removed goes back to the stock version."""
-        record = read_record(target) or {"overrides": {}}
-        ended = record["overrides"].keys() - {entry.name for entry in self.wanted.overrides}
-        return versions(kept | {name: stock[name] for name in ended & stock.keys() & kept.keys()})
-
-    def _note(self, variant: Variant, lines: Iterable[str]) -> None:
-        for line in sorted(lines):
-            self.notes.setdefault(line, []).append(variant.name)
 
     def _hashed(self, solved: Pins, stock: Pins, kept: Pins) -> Pins:
         """A stock pin that stays is copied exactly, so that its layer stays the stock image's."""
@@ -210,7 +187,7 @@ class _Locker:
             )
         return pins
 
-    def _build_tools(self, problem: Problem, additions: Pins, target: Path) -> dict[str, Pins]:
+    def _build_tools(self, problem: Problem, additions: Pins, before: Files) -> Files:
         """Each source package gets its own. A protected one, such as torch, is taken from the image."""
         sources = {name: each.path for name, each in self.packages.items() if not each.is_wheel}
         for name, pin in additions.items():
@@ -225,9 +202,7 @@ class _Locker:
         ]
         tools = {}
         for name, source in sorted(sources.items()):
-            kept = {
-                n: p for n, p in _pins(target, [f"build/{name}"], self.arch).items() if not self._is_free(n)
-            }
+            kept = {n: p for n, p in before.get(f"build/{name}", {}).items() if not self._is_free(n)}
             lines = metadata.build_requirements(source) + [
                 str(e.requirement) for e in self.wanted.build_tools
             ]
@@ -244,11 +219,10 @@ def _device(locker: _Locker, device: str) -> dict[str, str]:
     failures = {}
     for variant in check.variants(locker.file, device):
         try:
-            with ui.step(f"Resolving {variant.name} for {locker.arch}"):
-                texts |= locker.variant(variant)
+            texts |= locker.variant(variant)
         except ToolError as error:
             lasting = error.code in ("no-lock", "no-solution", "bad-image-file")
-            if not lasting or check.folder_of(locker.wanted, variant).exists():
+            if not lasting or variant.name in check.held_releases(locker.file):
                 raise
             failures[variant.name] = error
     for name, failure in failures.items():
@@ -259,15 +233,18 @@ def _device(locker: _Locker, device: str) -> dict[str, str]:
 
 
 def _as_it_is(file: ImageFile, device: str) -> dict[str, str]:
-    folders = [
-        each for variant in check.variants(file, device) for each in file.lock.glob(f"*/{variant.name}")
-    ]
+    names = {variant.name for variant in check.variants(file, device)}
+    folders = [folder for folder in check.folders(file) if folder.name in names]
     kept = [path for folder in folders for path in (*folder.rglob("*.*"), folder.parent / "release.json")]
     return {path.relative_to(file.lock).as_posix(): read_text(path) for path in kept if path.is_file()}
 
 
 def lock_file(
-    file: ImageFile, device: str | None = None, upgrade: Sequence[str] = (), upgrade_all: bool = False
+    file: ImageFile,
+    device: str | None = None,
+    upgrade: Sequence[str] = (),
+    upgrade_all: bool = False,
+    markdown: bool = False,
 ) -> None:
     wanted, upgrades = read_wanted(file), upgrading.parse(upgrade)
     if file.lock.exists() and not (
@@ -276,18 +253,28 @@ def lock_file(
         raise file.fault(f"{file.lock} is not a lock that this command wrote", "Move it away.")
     with store.exclusive(file.lock.absolute()), tempfile.TemporaryDirectory(prefix="vllm-images-") as scratch:
         earlier = repair.salvaged(file, Path(scratch, "earlier"))
-        locker = _Locker(wanted, upgrades, upgrade_all, Path(scratch), earlier.lock)
-        texts = model_table.lock_texts(earlier, locker.network, upgrade_all)
+        locker = _Locker(wanted, upgrades, upgrade_all, Path(scratch), earlier)
+        if file.release and "vllm" in upgrades.keys() - locker.packages.keys():
+            fix = 'Name another release there, or write release = "latest".'
+            raise file.fault(f"`release` holds vLLM at {file.release}", fix)
+        texts = model_table.lock_texts(
+            earlier, locker.network, upgrade_all, partial(locker.summary.note, "model")
+        )
         if check.MODEL_LOCK in texts:
             texts[check.MODEL_DIGEST] = check.model_digest(texts[check.MODEL_LOCK]) + "\n"
         for name in check.devices(file):
             texts |= _as_it_is(file, name) if device not in (None, name) else {}
+        for release in {path.partition("/")[0] for path in texts}:
+            with suppress(ToolError):
+                locker.releases[release] = read_release(file.lock, release)
         for name in [device] if device else check.devices(file):
             texts |= _device(locker, name)
         upgrading.require_locked(upgrades, locker.locked)
         changed = store.write(file.lock.absolute(), texts)
-    for line, names in locker.notes.items():
-        ui.say(f"{line} ({', '.join(names)})")
+    for line in locker.summary.lines():
+        ui.say(line)
+    if markdown:
+        print(locker.summary.markdown(file.lock.name))
     ui.say(f"Wrote {file.lock}" if changed else f"{file.lock} is up to date")
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 from vllm_images import ui
 from vllm_tools.spec import secrets
-from vllm_tools.spec.devices import RELEASE, Variant, device_named, one_of
+from vllm_tools.spec.devices import device_named, one_of
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.files import parse_toml, read_bytes, refuse_conflict
 from vllm_tools.spec.options import OPTIONS
 from vllm_tools.spec.platform import MACHINES
 
 NAME = "vllm-image.toml"
+LATEST = "latest"
 PLATFORMS = [f"linux/{name}" for name in MACHINES]
 _MAX_BYTES = 2**20
 # The flags that may be repeated have a key in the plural. The others describe one run, and not the image.
@@ -64,9 +65,18 @@ class ImageFile:
                 )
         return [self.beside(path) for path in self.listed(key)]
 
-    def release(self, variant: Variant, own_triton: bool) -> str:
-        """As in a stock build, triton-cpu lets every variant default to the newest release."""
-        return str(self.keys.get("release") or (RELEASE if own_triton else variant.release))
+    @property
+    def release(self) -> str | None:
+        """None if the lock chooses it."""
+        return None if self.follows_latest else self.keys.get("release") or None
+
+    @property
+    def follows_latest(self) -> bool:
+        return self.keys.get("release") == LATEST
+
+    @property
+    def source(self) -> Path | None:
+        return self.beside(self.keys["source"]) if self.keys.get("source") else None
 
     def fault(self, cause: str, fix: str) -> ToolError:
         return ToolError(f"{self.path}: {secrets.hide(cause)}.", fix, code="bad-image-file")

@@ -1,9 +1,9 @@
 """An image file's `[model]`, and its part of the lock."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from vllm_images import model as models
-from vllm_images import ui
 from vllm_images.image_file.model import ImageFile
 from vllm_images.network import Network
 from vllm_tools.common.model import lock
@@ -20,7 +20,9 @@ def read(file: ImageFile) -> models.Model | None:
     return replace(model, locked=locked if model.fits(locked) and not model.folder else None)
 
 
-def lock_texts(file: ImageFile, network: Network, upgrade: bool) -> dict[str, str]:
+def lock_texts(
+    file: ImageFile, network: Network, upgrade: bool, tell: Callable[[str], None]
+) -> dict[str, str]:
     """The commit stays until the file names another model or revision, or the user upgrades."""
     if not (model := read(file)) or model.folder:
         return {}
@@ -32,5 +34,5 @@ def lock_texts(file: ImageFile, network: Network, upgrade: bool) -> dict[str, st
         assert found
         locked = replace(found, inputs=model.lock_inputs)
     if not earlier or earlier.commit != locked.commit:
-        ui.say(f"{locked.name}: {earlier.commit[:12] if earlier else 'none'} -> {locked.commit[:12]}")
+        tell(f"{locked.name}: {earlier.commit[:12] if earlier else 'none'} -> {locked.commit[:12]}")
     return {f"{FOLDER}/{lock.NAME}": locked.text()}

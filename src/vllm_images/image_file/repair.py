@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 from vllm_images.image_file import model_table
 from vllm_images.image_file.check import MODEL_DIGEST, MODEL_LOCK, model_digest
 from vllm_images.image_file.model import ImageFile
-from vllm_tools.plan.additions import RECORD, mark, pin_files, read_record, read_text, record_text
+from vllm_tools.plan.additions import RECORD, TABLES, mark, pin_files, read_record, read_text, record_text
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.files import parse_json
 from vllm_tools.spec.requirements import Pin, logical_lines, parse_entry
@@ -74,8 +74,8 @@ def _variant(folder: Path, copy: Path) -> None:
         for file, pins in record.get("pins", {}).items():
             for name, each in pins.items():
                 marks[file][name].add(each)
-        if kept:  # Each side may have locked the hash of a URL, or an override.
-            record |= {key: kept[key] | record[key] for key in ("local", "overrides")}
+        if kept:  # Each side may have locked the hash of a URL, an override or an upgrade.
+            record |= {key: kept[key] | record.get(key, {}) for key in TABLES if key in kept}
         kept = record
     if kept:
         _write(copy / RECORD, record_text(kept))

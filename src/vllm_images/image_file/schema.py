@@ -46,6 +46,7 @@ def _one_of(values: Any) -> Any:
 KEYS: dict[str, tuple[Any, str]] = {
     **{key: (_Text if " " in option.flag else bool, option.help) for key, option in FLAGS.items()},
     "device": (_one_of(DEVICES), "The device that the image is for."),
+    "release": (_Text, "A vLLM release, or latest. Without it, the release in the lock stays."),
     "platform": (_one_of(PLATFORMS), "The platform that the lock is for."),
     "tag": (_Tags, "One name or a list, for vllm-openai."),
     "extras": (_Texts, "The names of extras, such as audio."),

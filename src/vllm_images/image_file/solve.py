@@ -2,8 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from functools import cached_property
@@ -12,39 +11,35 @@ from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from vllm_images.image_file import metadata
 from vllm_images.image_file.packages import Package
 from vllm_images.image_file.wanted import Wanted, unprotected
 from vllm_images.lock import inputs, libraries, upgrade
 from vllm_images.lock.model import VLLM_EXTRAS, Pins, public, versions
-from vllm_images.lock.resolver import NoSolution, Resolver, exact
+from vllm_images.lock.on_top import OnTop
+from vllm_images.lock.resolver import NoSolution, exact
 from vllm_images.lock.tree import Tree
 from vllm_tools.spec import extras, protected
-from vllm_tools.spec.devices import Variant
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.facts import Facts
 from vllm_tools.spec.platform import image_environment
 from vllm_tools.spec.requirements import Entry
 
-# The resolver's labels for the requirements that do not come from a package.
-_FILE, _STOCK = "vllm[file]", "vllm[stock]"
-
 
 @dataclass(frozen=True)
-class Problem:
+class Problem(OnTop):
+    """`stock` is the stock lock's runtime and chosen extras."""
+
     wanted: Wanted
-    variant: Variant
     release: dict[str, Any]
     tree: Tree
-    stock: Pins
-    """The stock lock's runtime and chosen extras."""
     tested: Pins
     preferred: dict[str, str]
-    upgrades: dict[str, str]
     packages: dict[str, Package]
-    resolver: Resolver
     scratch: Path
+    _reasons: dict[str, str] = field(default_factory=dict)
     _published: dict[str, list[Requirement]] = field(default_factory=dict)
 
     @cached_property
@@ -111,11 +106,18 @@ class Problem:
         return [entry for entry in found if entry.name in self.stock and entry.applies_to(self.resolver.arch)]
 
     @cached_property
-    def entries(self) -> list[Entry]:
-        """Every direct requirement, for saying what holds a pin."""
+    def _direct(self) -> list[Entry]:
         of_vllm = [entry for group in self.wanted.groups for entry in self._vllm_entries(group)]
         fixes = libraries.entries(self._raised_in_stock)
-        return [*of_vllm, *self.own_entries, *fixes, *self.wanted.entries, *self.wanted.overrides]
+        return [*of_vllm, *self.own_entries, *fixes, *self.wanted.entries]
+
+    @property
+    def entries(self) -> list[Entry]:
+        overridden = {entry.name for entry in self.wanted.overrides}
+        in_force = (
+            entry for entry in (*self._direct, *self.wanted.constraints) if entry.name not in overridden
+        )
+        return [*in_force, *self.wanted.overrides]
 
     def _refuse_protected(self) -> None:
         for entry in (*self.wanted.entries, *self.wanted.overrides):
@@ -190,70 +192,59 @@ class Problem:
             ],
         )
 
+    def _said(self, error: NoSolution) -> str:
+        return re.sub(r"\S*" + re.escape(str(self.scratch)) + r"\S*/", "", error.said)
+
     def _conflict(self, error: NoSolution) -> ToolError:
-        asked = {
-            entry.name: str(entry.requirement.specifier) for entry in self.wanted.entries
-        } | self.upgrades
-        overridden = {entry.name for entry in self.wanted.overrides}
-        ordinary = {name: text for name, text in asked.items() if not self.is_guarded(name)}
-        entries = [e for e in self.entries if e.name not in overridden or e in self.wanted.overrides]
-        upgrade.explain_conflict(ordinary, entries, self.resolver)
-        said = re.sub(r"\S*" + re.escape(str(self.scratch)) + r"\S*/", "", error.said)
+        asked = {entry.name: str(entry.requirement.specifier) for entry in self.wanted.entries}
+        ordinary = {name: text for name, text in (asked | self.upgrades).items() if not self.is_guarded(name)}
+        upgrade.explain_conflict(ordinary, self.entries, self.resolver)
         return ToolError(
-            f"The packages of {self.wanted.file.path} cannot all be installed. uv says:\n{said}",
+            f"The packages of {self.wanted.file.path} cannot all be installed. uv says:\n{self._said(error)}",
             "Ask for versions that they allow, or name the version that you want under `overrides`. "
             "A protected package, such as torch, also needs an entry under `unprotect`.",
             code="no-solution",
         )
 
-    def _resolved(self, floors: Sequence[str]) -> Pins:
-        with suppress(NoSolution):  # The image file has changed too, and asks for something older.
-            if floors:
-                return self._attempt(*floors)
-        try:
-            return self._attempt()
-        except NoSolution as error:
-            raise self._conflict(error) from None
+    def _kept_up(self, pins: Pins, least: Mapping[str, str]) -> Pins:
+        """uv may give up one preference for another, so a pin that went down is tried again with a minimum."""
+        for name in sorted(least):
+            now = {each: pin.version for each, pin in pins.items() if pin.version}
+            if name not in now or Version(now[name]) >= Version(least[name]):
+                continue
+            if self.is_guarded(name) and self._is_stock(name, now[name]):
+                continue
+            if self.upgrades.get(name):
+                self._reasons[name] = "--upgrade-package asks for it"
+            elif holders := upgrade.holders(name, least[name], self.entries):
+                self._reasons[name] = "; ".join(holders)
+            else:
+                floors = {each: min(now[each], least.get(each, now[each]), key=Version) for each in now}
+                try:
+                    pins = self._attempt(*map(">=".join, (floors | {name: least[name]}).items()))
+                except NoSolution as error:
+                    self._reasons[name] = " ".join(self._said(error).partition("\n")[2].split()[1:])
+        return pins
 
-    def solve(self, floors: Sequence[str]) -> Pins:
-        """Every package of vllm-openai but vLLM. One from a file has no version here."""
+    def solve(self, least: Mapping[str, str]) -> Pins:
+        """Every package of vllm-openai but vLLM, at `least` where it can be. One from a file has no version here."""
         self._refuse_protected()
-        pins = self._resolved(floors)
-        pins = {name: pins[name] for name in self._needed(pins) if name != "vllm"}
+        pins = self._needed(self._kept_up(self._resolved(), least))
         named = (*self.wanted.entries, *self.wanted.overrides)
         extras.refuse_unusable(versions(pins), {entry.name for entry in named if entry.pinned})
+        self._check_upgrades(least, pins)
+        labels = {name: name for name in (*pins, "vllm")} | {"vllm[file]": "the image file"}
         return {
-            name: replace(pin, via=frozenset(self._labels(pin.via & {*pins, "vllm", _FILE})))
+            name: replace(pin, via=frozenset(labels[asker] for asker in pin.via & labels.keys()))
             for name, pin in pins.items()
         }
 
-    def _labels(self, askers: Iterable[str]) -> Iterator[str]:
-        return ("the image file" if name == _FILE else name for name in askers)
-
-    def _needed(self, pins: Pins) -> list[str]:
-        """The resolver sees PyPI's torch. The variant's own build of it needs only what the stock lock holds."""
-
-        def brings(asker: str, name: str) -> bool:
-            same_build = asker in self.stock and (
-                asker in self.packages or pins[asker].version == public(self.stock[asker].version)
-            )
-            return name in self.stock or not (same_build and protected.is_protected(asker, self.facts))
-
-        needed = [name for name, pin in pins.items() if pin.via & {_FILE, _STOCK, "vllm"}]
-        for asker in needed:
-            needed += [
-                n for n, pin in pins.items() if asker in pin.via and n not in needed and brings(asker, n)
-            ]
-        return needed
-
-    def check_upgrades(self, before: dict[str, str], pins: Pins) -> None:
-        for name in sorted(self.upgrades.keys() & pins.keys() - self.packages.keys()):
-            if not self.upgrades[name]:
-                overridden = [entry for entry in self.wanted.overrides if entry.name == name]
-                entries = overridden or self.entries
-                upgrade.check_moved(
-                    name, before.get(name), pins[name].version, entries, self.resolver, self._attempt
-                )
+    def why_older(self, name: str, version: str) -> str:
+        if name == "vllm" or name in self.packages:
+            return "the image file asks for it"
+        of_stock = f"the stock lock of vLLM {self.release['release']} has this version"
+        is_stock = self._is_stock(name, public(version))
+        return self._reasons.get(name) or (of_stock if is_stock else "the other packages need this version")
 
     def _requirements_of(self, asker: str, pins: Pins) -> tuple[str, Sequence[Requirement]]:
         if asker == "vllm":
@@ -284,7 +275,7 @@ class Problem:
 
     def _extras_of(self, name: str, pins: Pins, seen: Collection[str]) -> set[str]:
         """Those that the file or another package asks for, and those that they include."""
-        asked = [entry.requirement for entry in self.entries if entry.name == name]
+        asked = [entry.requirement for entry in (*self._direct, *self.wanted.overrides) if entry.name == name]
         asked += [Requirement(self.packages[name].requirement)] if name in self.packages else []
         for asker in pins[name].via & pins.keys():
             asked += [each for _, each in self._in_force(asker, name, pins, seen)]

@@ -64,6 +64,7 @@ class Wanted:
         packages += [f"{each.text}{each.extras} {self._digest(each)}".strip() for each in self.sources]
         return {
             "arch": self.file.arch,
+            "latest": self.file.follows_latest,
             "extras": sorted(set(self.file.listed("extras"))),
             "packages": sorted(set(packages)),
             "overrides": sorted(str(entry.requirement) for entry in self.overrides),

@@ -124,7 +124,7 @@ def lock_variants(
     In `start`, a lock of this release keeps every pin that still fits, and one of another release is carried
     over. The default is `store.nearest`. Of the extras that go on top, only those among `extras` are locked.
     """
-    upgrades, overlay = upgrading.parse(upgrade), Tree.from_folder(source) if source else Tree({})
+    upgrades = upgrading.parse(upgrade)
     network = host_network()
     index = Index(network)
     sdist = index.sdist(release)
@@ -139,7 +139,7 @@ def lock_variants(
     if previous:
         upgrading.require_locked(upgrades, {name for pins in previous.values() for name in pins})
     with ui.step(f"Reading {sdist.filename}"):
-        tree = Tree(Tree.from_sdist(index.download(sdist)).files | overlay.files)
+        tree = index.tree(release, source)
         needs_cpu_torch = any(variant.cpu_torch for variant in variants)
         family = _cpu_torch(tree, release, index, previous, inherited) if needs_cpu_torch else {}
     record = _record(release, index, tree)

@@ -37,4 +37,4 @@ def cpu_torch(tree: Tree, release: str, index: Index, previous: Pins) -> Pins:
                 "Add them to requirements/test/cpu.txt in a checkout, and lock that with --source.",
                 code="no-cpu-torch",
             )
-        donor = Tree.from_sdist(index.download(index.sdist(later.pop(0)))).cpu_torch()
+        donor = index.tree(later.pop(0)).cpu_torch()

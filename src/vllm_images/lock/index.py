@@ -14,6 +14,8 @@ from vllm_tools.common.download import offered_hashes
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.wheels import sha256
 
+from .tree import Tree
+
 
 @dataclass(frozen=True)
 class File:
@@ -68,6 +70,11 @@ class Index:
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             self._downloader.save(file.url, Path(scratch)).replace(target)
         return target
+
+    def tree(self, release: str, source: Path | None = None) -> Tree:
+        """The release's requirements, with those of the checkout in `source` laid over them."""
+        overlay = Tree.from_folder(source).files if source else {}
+        return Tree(Tree.from_sdist(self.download(self.sdist(release))).files | overlay)
 
     def _hashed(self, file: File) -> File:
         if file.sha256 is None:

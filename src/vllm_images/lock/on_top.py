@@ -1,6 +1,7 @@
-"""Locks the extras that go on top of a variant's other files, and may change none of their pins."""
+"""Resolves on top of a stock lock's pins: the extras that may change none of them, and an image file."""
 
-from collections.abc import Collection
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from vllm_images import ui
@@ -18,29 +19,62 @@ from .solve import Solver, with_earlier_hashes
 _TESTED = "kv_connectors_cuda"
 
 
-def _not_only_for_torch(pins: Pins, group: str) -> Pins:
-    """The resolver sees PyPI's torch. The variant's own build of it has all that it needs in the runtime."""
-    askers = [f"vllm[{group.removeprefix('extra-')}]"]
-    for asker in askers:
-        if asker not in TORCH_FAMILY:
-            askers += [name for name, pin in pins.items() if asker in pin.via and name not in askers]
-    return {name: pin for name, pin in pins.items() if name in askers}
+@dataclass(frozen=True)
+class OnTop(ABC):
+    """For one variant and architecture."""
+
+    resolver: Resolver
+    variant: Variant
+    stock: Pins
+    """What the image has installed beneath."""
+    upgrades: dict[str, str]
+
+    @property
+    @abstractmethod
+    def entries(self) -> list[Entry]:
+        """Every direct requirement, for saying what holds a pin."""
+
+    @abstractmethod
+    def _attempt(self, *more: str) -> Pins:
+        """One resolution, with these constraints too."""
+
+    @abstractmethod
+    def _conflict(self, error: NoSolution) -> Exception: ...
+
+    def _resolved(self) -> Pins:
+        try:
+            return self._attempt()
+        except NoSolution as error:
+            raise self._conflict(error) from None
+
+    def _needed(self, pins: Pins) -> Pins:
+        """The resolver sees PyPI's torch. The variant's own build of it needs only what the stock lock holds."""
+        stock = versions(self.stock)
+        own = {name for name in pins.keys() & TORCH_FAMILY if pins[name].version in ("", stock.get(name))}
+        needed = [name for name, pin in pins.items() if any(by.partition("[")[0] == "vllm" for by in pin.via)]
+        for asker in needed:
+            brought = (name for name, pin in pins.items() if asker in pin.via and name not in needed)
+            needed += [name for name in brought if name in stock or asker not in own]
+        return {name: pins[name] for name in needed if name != "vllm"}
+
+    def _check_upgrades(self, before: Mapping[str, str], pins: Pins) -> None:
+        for name in sorted(pins.keys() & self.upgrades.keys()):
+            if pins[name].version and not self.upgrades[name]:
+                upgrading.check_moved(
+                    name, before.get(name), pins[name].version, self.entries, self.resolver, self._attempt
+                )
 
 
 @dataclass(frozen=True)
-class _Problem:
-    """One extra, for one variant and architecture."""
-
+class _Extra(OnTop):
     solver: Solver
     group: str
-    variant: Variant
-    arch: str
     files: dict[str, Pins]
     """The pins of each file that is locked so far."""
 
     @property
-    def resolver(self) -> Resolver:
-        return Resolver(self.solver.network, self.arch)
+    def arch(self) -> str:
+        return self.resolver.arch
 
     @property
     def settled(self) -> Pins:
@@ -73,40 +107,27 @@ class _Problem:
         """A dependency whose range is ignored is cut from its package, and asked for with no version."""
         extra = ON_TOP[self.group]
         unbounded = [name for needs in extra.ignored_ranges.values() for name in needs]
-        pins = self.resolver.resolve(
+        return self.resolver.resolve(
             {self.group: [*map(inputs.from_pypi, self.entries), *unbounded]},
             constraints=[*more, *exact(versions(self.settled)), *map("".join, self.solver.upgrades.items())],
             preferences=self._preferred(),
             excluded=[*self.solver.excluded(self.variant.device, self.arch, []), *extra.left_out],
             cut={**extra.ignored_ranges, **libraries.cut(self.solver.raised[self.variant.device, self.arch])},
         )
-        return _not_only_for_torch(pins, self.group)
 
-    def _check_upgrades(self, new: Pins) -> None:
-        earlier = versions(self.solver.previous.get((self.variant.name, self.arch), {}))
-        for name in sorted(new.keys() & self.solver.upgrades.keys()):
-            if not self.solver.upgrades[name]:
-                upgrading.check_moved(
-                    name, earlier.get(name), new[name].version, self.entries, self.resolver, self._attempt
-                )
-
-    def _resolved(self) -> Pins:
+    def _conflict(self, error: NoSolution) -> Exception:
         """A version that the user asked for, and that only this extra rules out, is the user's error."""
-        try:
-            return self._attempt()
-        except NoSolution as error:
-            own = {name: text for name, text in self.solver.upgrades.items() if name not in self.settled}
-            upgrading.explain_conflict(own, self.entries, self.resolver)
-            if any(text and name in error.said for name, text in own.items()):
-                raise
-            raise inputs.Unavailable(error.cause) from None
+        own = {name: text for name, text in self.upgrades.items() if name not in self.settled}
+        upgrading.explain_conflict(own, self.entries, self.resolver)
+        is_users = any(text and name in error.said for name, text in own.items())
+        return error if is_users else inputs.Unavailable(error.cause)
 
     def solve(self) -> Pins:
-        needed = {name: pin for name, pin in self._resolved().items() if name not in self.files["runtime"]}
+        needed = {name: pin for name, pin in self._needed(self._resolved()).items() if name not in self.stock}
         settled = self.settled
         new = {name: pin for name, pin in needed.items() if name not in settled}
         if self.arch == ARCHES[0]:
-            self._check_upgrades(new)
+            self._check_upgrades(versions(self.solver.previous.get((self.variant.name, self.arch), {})), new)
         hashed = self.resolver.hashed(new) if new else {}
         available = settled | with_earlier_hashes(hashed, self.solver.trusted(self.variant, self.arch))
         return {name: replace(available[name], via=pin.via) for name, pin in needed.items()}
@@ -118,10 +139,12 @@ def add_extras(solver: Solver, solution: Solution, groups: Collection[str]) -> N
         for group in (
             group for group, extra in ON_TOP.items() if variant.device in extra.devices and group in groups
         ):
-            problems = [
-                _Problem(solver, group, variant, arch, solution[variant.name, arch])
-                for arch in variant.arches
-            ]
+            problems = []
+            for arch in variant.arches:
+                files, resolver = solution[variant.name, arch], Resolver(solver.network, arch)
+                problems.append(
+                    _Extra(resolver, variant, files["runtime"], solver.upgrades, solver, group, files)
+                )
             try:
                 solved = [problem.solve() for problem in problems]
             except inputs.Unavailable as error:

@@ -13,6 +13,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 from vllm_tools.plan.pins import read_release
 from vllm_tools.spec.changes import FROM_IMAGE_FILE
 from vllm_tools.spec.errors import ToolError
@@ -25,6 +27,7 @@ FORMAT = 2
 LOCK_AGAIN = "run `vllm-images lock` beside the image file, and commit the result"
 _REPAIR = f"{LOCK_AGAIN}. That repairs the lock, and keeps every pin that it can"
 _INPUTS = ("extras", "packages", "overrides", "unprotect", "build-tools", "constraints")
+TABLES = ("local", "overrides", "upgraded", "stock")
 _PIN_FILE = re.compile(r"(build/)?\w[\w.-]*\.txt")
 _VIA = re.compile(r"^ +# via (.*\S)", re.MULTILINE)
 
@@ -92,7 +95,7 @@ def mark(pin: Pin) -> str:
 
 def sealed(record: Mapping[str, Any], files: Files, release: Mapping[str, Any]) -> dict[str, Any]:
     """The whole record of a lock with these files and this release.json."""
-    whole = {"format": FORMAT, **{key: record[key] for key in ("inputs", "local", "overrides")}}
+    whole = {"format": FORMAT, **{key: record[key] for key in ("inputs", *TABLES) if key in record}}
     whole["pins"] = {
         file: {name: mark(files[file][name]) for name in sorted(files[file])} for file in sorted(files)
     }
@@ -108,6 +111,8 @@ def _is_well_formed(record: dict[str, Any]) -> bool:
     texts += [each["version"] for each in record["overrides"].values()]
     texts += [each.source for each in record["local"].values()]
     texts += [text for pins in record["pins"].values() for text in pins.values()]
+    for text in (*record.get("upgraded", {}).values(), *filter(None, record.get("stock", {}).values())):
+        Version(text.split()[0])
     return all(isinstance(text, str) for text in texts) and all(map(_PIN_FILE.fullmatch, record["pins"]))
 
 

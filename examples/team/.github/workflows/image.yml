@@ -6,6 +6,7 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -34,8 +35,7 @@ jobs:
 
       - run: vllm-images lock --check
 
-      # The servers that run it may have another CPU than this machine.
-      - run: vllm-images build --cpu-isa all --tag candidate
+      - run: vllm-images build --tag candidate
 
       - name: Compare it with the published image
         run: |
@@ -43,8 +43,14 @@ jobs:
             vllm-images diff "$PUBLISHED" candidate --markdown >> "$GITHUB_STEP_SUMMARY" || test $? = 1
           fi
 
-      # A CUDA image needs a runner with a GPU here, or else --no-server-test.
-      - run: vllm-images test candidate --junit results.xml
+      - name: Test it
+        run: |
+          device=$(docker inspect --format '{{index .Config.Labels "vllm-images.device"}}' candidate)
+          if [ "$device" = cuda ] && ! command -v nvidia-smi; then
+            echo "::warning::This runner has no GPU, so the image has served no request."
+            set -- --no-server-test
+          fi
+          vllm-images test candidate --junit results.xml "$@"
 
       - if: always()
         uses: actions/upload-artifact@v4
