@@ -9,6 +9,7 @@ import pytest
 
 from support.index import serve_index
 from support.wheels import make_wheel
+from vllm_images import paths
 from vllm_images.network import Network
 
 RELEASE = "1.0.0"
@@ -96,6 +97,9 @@ def pointed_at(root):
         network = Network(pypi_index=url, netrc="machine 127.0.0.1 login user password secret\n")
         for module in ("lock", "image_file.lock", "image_file.apply"):
             patch.setattr(f"vllm_images.{module}.host_network", lambda: network)
+        # The miniature's first lock must not start from the real releases' pins and hashes.
+        real = {folder.name for folder in (paths.CONTEXT / "requirements").iterdir()}
+        patch.setattr(paths, "locked_releases", lambda every=paths.locked_releases: sorted({*every()} - real))
         patch.setenv("TEST_INDEX_ROOT", url.root)
         patch.setenv("VLLM_IMAGES_LOCKS", str(root / "my locks"))
         patch.setenv("VLLM_IMAGES_STATE", str(root / "state"))
