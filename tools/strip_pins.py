@@ -33,6 +33,7 @@ from packaging.version import Version
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 50
+STDIN = Path("/dev/stdin")
 ARCH_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
 ARCHES = ("x86_64", "aarch64", "armv7l", "i686", "loongarch64", "ppc64le", "riscv64", "s390x")
 
@@ -98,6 +99,7 @@ class Entry(NamedTuple):
     start: int
     end: int
     requirement: str = ""  # as written, so never shown
+    constraint: bool = False  # a -c line leads to its file
 
 
 class Installed(NamedTuple):
@@ -300,7 +302,8 @@ def included_path(target: str, including: Path, where: str) -> Path:
         )
     if target.lower().startswith("file:/"):
         target = unquote(urlsplit(target).path)
-    return Path(os.path.normpath(including.parent / target))
+    folder = Path() if including == STDIN else including.parent
+    return Path(os.path.normpath(folder / target))
 
 
 def read_all(top: Path) -> dict[Path, Source]:
@@ -308,7 +311,7 @@ def read_all(top: Path) -> dict[Path, Source]:
     sources: dict[Path, Source] = {}
     visited: set[tuple[Path, Path]] = set()
 
-    def visit(path: Path, chain: tuple[Path, ...], origin: str) -> None:
+    def visit(path: Path, chain: tuple[Path, ...], origin: str, constraint: bool) -> None:
         real = real_path(path)
         if real in chain:
             raise Refusal(f"{origin}including {path} makes a cycle", "remove this line.")
@@ -328,14 +331,15 @@ def read_all(top: Path) -> dict[Path, Source]:
         for line in logical_lines(source.text, path):
             requirement, editable, target = split_line(line)
             if target is not None:
-                visit(included_path(target, path, line.where), (*chain, real), f"{line.where}: ")
+                limits = constraint or line.content.startswith(("-c", "--c"))
+                visit(included_path(target, path, line.where), (*chain, real), f"{line.where}: ", limits)
             elif requirement:
                 comments = INDENTED_COMMENTS.match(source.text, line.end)
                 end = comments.end() if comments else line.end
                 identity = identify(requirement, editable, line.where)
-                source.entries.append(Entry(*identity, line.where, line.start, end, requirement))
+                source.entries.append(Entry(*identity, line.where, line.start, end, requirement, constraint))
 
-    visit(top, (), "")
+    visit(top, (), "", False)
     return sources
 
 

@@ -62,14 +62,15 @@ print(pathlib.Path("/opt/vllm-images/lock/added.txt").read_text())
 def test_replacing_torch_is_refused(vllm_add):
     result = vllm_add("demo-app")
     assert result.code == 1
-    assert "demo-app 1.0 -> demo-middle 1.0 -> torch 99.0" in result.stderr
-    assert "--upgrade-package torch==99.0" in result.stderr
+    assert all(
+        words in result.stderr for words in ("demo-app", "demo-middle", "torch>=99", "UNPROTECT=torch")
+    )
 
 
 def test_a_left_out_package_is_refused(vllm_add):
     result = vllm_add("demo-chat")
     assert result.code == 1
-    assert "demo-chat 1.0 -> openai-harmony 1.0" in result.stderr
+    assert "it would add openai-harmony" in result.stderr
 
 
 def test_the_gate_catches_an_addition_that_overwrites_vllm(vllm_add):

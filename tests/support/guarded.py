@@ -15,8 +15,8 @@ from uv import find_uv_bin
 
 from support.wheels import make_wheel
 from vllm_images.paths import CONTEXT
-from vllm_tools.image.install.add.protection import installed_versions
 from vllm_tools.image.install.guard import Target, setup
+from vllm_tools.image.install.protection import installed_versions
 
 
 def make_wheels(folder, packages):

@@ -17,15 +17,13 @@ from uv import find_uv_bin
 from support.index import serve_index
 from support.wheels import make_wheel
 from vllm_tools.image.install.add import cli
-from vllm_tools.image.install.add.image import Image
-from vllm_tools.image.install.add.install import add
+from vllm_tools.image.install.add.install import Request, add
 from vllm_tools.image.install.add.record import record_installed
-from vllm_tools.image.install.add.request import Request
+from vllm_tools.image.install.guard import Target
 from vllm_tools.image.verify.gate import run_checks
 from vllm_tools.image.verify.gate.environment import Environment
 from vllm_tools.spec import changes
 from vllm_tools.spec.errors import ToolError
-from vllm_tools.spec.facts import read_facts
 from vllm_tools.spec.requirements import Pin, read_image_lock
 
 TRITON_URL = "https://example.com/triton-3.8.1%2Bcpu-cp312-abi3-linux_x86_64.whl"
@@ -68,7 +66,7 @@ ON_THE_INDEX = {
     "flexible==2.0": ["torch>=3"],
     "app==1.0": ["middle", "torch"],
     "middle==1.0": ['torch>=3; sys_platform == "linux"'],
-    "greedy==1.0": ["numpy==2.0", "triton==3.8.0"],
+    "greedy==1.0": ["triton==3.8.0"],
     "kernels==1.0": ["triton"],
     "chat==1.0": ["gpt-oss"],
     "gpt-oss==1.0": ["openai-harmony"],
@@ -83,34 +81,33 @@ class Scratch:
     """An environment laid out like an image's."""
 
     def __init__(self, root, without=()):
-        venv.create(root / "venv", symlinks=True)
-        self.python = root / "venv/bin/python"
-        self.site = next(root.glob("venv/lib/*/site-packages"))
-        self.lock, self.image_json = root / "lock", root / "image.json"
+        self.target = target = Target(root)
+        venv.create(target.venv, symlinks=True)
+        (root / "usr/local/bin").mkdir(parents=True)
+        (root / "usr/local/bin/uv").symlink_to(find_uv_bin())
+        self.python, self.site = target.venv / "bin/python", target.site
+        self.lock, self.image_json = target.lock, target.image_json
         packages = {name: entry for name, entry in IN_THE_IMAGE.items() if name not in without}
         for name, (version, requires) in packages.items():
             with zipfile.ZipFile(make_wheel(root / "wheels", name, version, module(name), requires)) as wheel:
                 wheel.extractall(self.site)
-        self.lock.mkdir()
+        self.lock.mkdir(parents=True)
         (self.lock / "runtime.txt").write_text("".join(f"{name}=={packages[name][0]}\n" for name in packages))
         facts = {"format": 1, "device": "cpu", "release": "0.35.0", "sources": "upstream", "arch": "x86_64"}
         self.image_json.write_text(
             json.dumps(facts | {"left_out": {"openai-harmony": "overwrites oss-harmony"}})
         )
 
-    def image(self):
-        return Image(self.python, self.site, self.lock, read_facts(self.image_json))
-
     def add(self, *requirements, files=(), **options):
         request = Request(list(requirements), list(files), **options)
-        return {pin.name: pin.version for pin in add(request, self.image())}
+        return {pin.name: pin.version for pin in add(request, self.target)}
 
     def uv(self, *arguments):
         """A change that vllm-add does not know of."""
         subprocess.run(["uv", "pip", *arguments, "--python", self.python, "--no-cache", "-q"], check=True)
 
     def record(self, override=False):
-        pins, removed = record_installed(self.image(), override)
+        pins, removed = record_installed(self.target, override)
         return {pin.name: pin.version for pin in pins} | dict.fromkeys(removed)
 
     def refusal(self, *requirements, **options):
@@ -143,6 +140,8 @@ def wheels(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def index(wheels, monkeypatch):
+    for name in ("UV_NO_CACHE", "UV_CACHE_DIR"):  # The guard sets these, and the test's end restores them.
+        monkeypatch.setenv(name, "")
     for name in list(os.environ):
         if name.startswith(("UV_", "UNPROTECT")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
@@ -170,7 +169,7 @@ def test_a_plugin_for_vllm_is_installed_compiled_and_locked(image, index, wheels
     digest = sha256(wheels / "plugin-1.0-py3-none-any.whl")
     assert Pin("plugin", "1.0", (digest,), file="added.txt") in read_image_lock(image.lock)
     assert image.faults() == []
-    assert not [request for request in index.requests if "torch" in request.path or "vllm" in request.path]
+    assert not [request for request in index.requests if re.search("(torch|vllm)-", request.path)]
 
 
 def test_a_second_addition_keeps_the_first(image):
@@ -178,7 +177,7 @@ def test_a_second_addition_keeps_the_first(image):
     assert image.add("plugin") == {"plugin": "1.0"}
     assert image.add("plugin", "torch") == {}
     assert image.faults() == []
-    assert "--upgrade-package leaf==2.0" in image.refusal("leaf>1").fix
+    assert "pass --upgrade" in image.refusal("leaf>1").fix
 
 
 def test_an_older_version_that_fits_the_pins_is_chosen(image):
@@ -190,33 +189,21 @@ def test_an_extra_of_an_installed_package_works_without_what_is_left_out(image):
 
 
 def test_replacing_torch_is_refused_with_the_chain_at_fault(image):
-    error = image.refusal("app")
-    assert error.cause.splitlines() == [
-        "this would replace torch 2.0+cpu",
-        "  your request -> app 1.0 -> middle 1.0 -> torch 3.0",
-    ]
-    assert "`vllm-images lock 0.35.0 --upgrade-package torch==3.0`" in error.fix
+    cause = image.refusal("app").cause
+    assert all(words in cause for words in ("replace torch 2.0+cpu", "app", "middle", ">=3"))
 
 
-def test_every_conflict_is_named_in_one_run(image):
-    error = image.refusal("greedy")
-    assert "greedy 1.0 -> numpy 2.0" in error.cause
-    assert "greedy 1.0 -> triton 3.8.0" in error.cause
-    assert "--upgrade-package numpy==2.0" in error.fix
-    assert "--upgrade-package triton==3.8.0" in error.fix
-    assert "wheel of triton in the wheelhouse" in error.fix
-
-
-def test_another_vllm_is_a_matter_of_the_release(image):
-    error = image.refusal("future-plugin")
-    assert "future-plugin 1.0 -> vllm 0.36.0" in error.cause
-    assert "--release 0.36.0" in error.fix
-
-
-def test_a_conflict_with_a_version_that_the_index_lacks(image):
-    error = image.refusal("torch==9.0")
-    assert "would replace torch 2.0+cpu" in error.cause
-    assert "--upgrade-package torch==9.0" in error.fix
+@pytest.mark.parametrize(
+    ("requirement", "replaced"),
+    [
+        ("capped", "numpy 1.0"),
+        ("greedy", "triton 3.8.1+cpu"),
+        ("future-plugin", "vllm 0.35.0+cpu"),
+        ("torch==9.0", "torch 2.0+cpu"),
+    ],
+)
+def test_a_conflict_names_the_installed_package(image, requirement, replaced):
+    assert f"would replace {replaced}" in image.refusal(requirement).cause
 
 
 def test_a_wheel_file_cannot_replace_a_package(image, wheels):
@@ -229,16 +216,45 @@ def test_an_override_in_the_environment_cannot_replace_a_package(image, wheels, 
     assert "would replace numpy 1.0" in image.refusal("numpy").cause
 
 
-def test_a_left_out_package_is_refused_with_its_reason(image):
-    cause = image.refusal("chat").cause
-    assert "chat 1.0 -> gpt-oss 1.0 -> openai-harmony 1.0: overwrites oss-harmony" in cause
+def test_a_left_out_package_is_refused_with_its_reason_and_the_advice_works(image, capsys):
+    error = image.refusal("chat")
+    assert "add openai-harmony: overwrites oss-harmony" in error.cause
+    assert "pass --upgrade" in error.fix
+    assert image.add("chat", upgrade=True) == {"chat": "1.0", "gpt-oss": "1.0"}
+    assert "gpt-oss asks for openai-harmony, which is not installed" in capsys.readouterr().err
+    assert image.add("chat", "leaf") == {"leaf": "2.0"}
+    assert image.faults() == []
 
 
 def test_triton_cpu_satisfies_a_need_for_triton_and_the_generic_wheel_never_does(image, tmp_path):
     assert image.add("kernels") == {"kernels": "1.0"}
     error = Scratch(tmp_path / "bare", without=["triton"]).refusal("kernels")
-    assert "kernels 1.0 -> triton 3.8.0" in error.cause
+    assert "add triton" in error.cause
     assert "--wheelhouse" in error.fix
+
+
+@pytest.mark.parametrize("upgrade", [False, True])
+def test_a_dependency_by_url_is_locked_and_blocks_no_later_addition(image, tmp_path, upgrade):
+    private = make_wheel(tmp_path / "private", "leaf", "1.0", {"private_leaf.py": ""})
+    gpt_oss = make_wheel(tmp_path, "gpt-oss", "1.0", requires=[f"leaf @ {private.as_uri()}"])
+    assert image.add(str(gpt_oss), upgrade=upgrade) == {"gpt-oss": "1.0", "leaf": "1.0"}
+    assert Pin("leaf", "1.0", (sha256(private),), file="added.txt") in read_image_lock(image.lock)
+    private.unlink()
+    assert image.add("chat", upgrade=upgrade) == {"chat": "1.0"}
+    assert image.faults() == []
+
+
+def test_a_wheel_that_needs_only_installed_packages_needs_no_index(image, tmp_path, monkeypatch):
+    with serve_index(tmp_path) as stopped:
+        monkeypatch.setenv("UV_DEFAULT_INDEX", stopped)
+    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+    assert image.add(str(make_wheel(tmp_path, "mine", "1", requires=["vllm", "numpy"]))) == {"mine": "1"}
+    assert "Failed to fetch" in image.refusal("leaf").cause
+
+
+def test_an_unknown_extra_is_named(image, capsys):
+    image.add("leaf[typo]")
+    assert "does not have an extra named `typo`" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -252,6 +268,22 @@ def test_an_empty_file_asks_no_index(image, index, tmp_path):
     (tmp_path / "with.txt").touch()
     assert image.add(files=[tmp_path / "with.txt"]) == {}
     assert index.requests == []
+
+
+def test_every_hash_of_an_entry_counts(image, wheels, tmp_path):
+    digests = [sha256(wheels / "leaf-1.0-py3-none-any.whl"), "1" * 64, "2" * 64, "3" * 64]
+    (file := tmp_path / "compiled.txt").write_text(" \\\n    --hash=sha256:".join(["leaf==1.0", *digests]))
+    assert image.add(files=[file]) == {"leaf": "1.0"}
+    assert Pin("leaf", "1.0", tuple(sorted(digests)), file="added.txt") in read_image_lock(image.lock)
+
+
+@pytest.mark.parametrize("entry", ["leaf", "{wheel}", "leaf @ {url}", "plugin\n-c limits.txt"])
+def test_a_wrong_hash_stops_each_kind_of_entry(image, index, wheels, tmp_path, entry):
+    wheel, wrong = wheels / "leaf-2.0-py3-none-any.whl", f" --hash=sha256:{'0' * 64}"
+    (tmp_path / "limits.txt").write_text(f"leaf{wrong}")
+    text = entry.format(wheel=wheel, url=f"{index.root}/{wheel.name}")
+    (tmp_path / "file.txt").write_text(text if "-c" in entry else text + wrong)
+    assert "Hash mismatch" in image.refusal(files=[tmp_path / "file.txt"]).cause
 
 
 def test_hashes_in_a_file_are_enforced(image, wheels, tmp_path):
@@ -280,7 +312,7 @@ def test_another_kind_of_hash_is_enforced_and_locked(image, wheels, tmp_path, al
     [
         pytest.param("leaf\n" * 30_000, "too long", id="lines"),
         pytest.param("#" * 9_000_000, "too long", id="bytes"),
-        pytest.param("-r 1.txt", "nested too deeply", id="includes"),
+        pytest.param("-r 1.txt", "nested deeper", id="includes"),
         pytest.param(
             f"leaf; {'(' * 2000}os_name == 'a'{')' * 2000}", "nested too deeply|not a req", id="marker"
         ),
@@ -382,6 +414,7 @@ def test_an_upgrade_leaves_a_wheel_with_a_wrong_tag_alone(image):
     (wheel,) = image.site.glob("numpy-*/WHEEL")
     wheel.write_text(wheel.read_text().replace("py3-none-any", "cp36-cp36m-manylinux2010_x86_64"))
     assert image.add("leaf", upgrade=True) == {"leaf": "2.0"}
+    assert image.add("plugin", "numpy") == {"plugin": "1.0"}
 
 
 def test_an_override_goes_beyond_the_range_and_is_named_until_it_is_undone(image):
@@ -389,6 +422,7 @@ def test_an_override_goes_beyond_the_range_and_is_named_until_it_is_undone(image
     assert "numpy<3" in error.cause
     assert "--override" in error.fix
     assert image.add("numpy==3.0", override=True) == {"numpy": "3.0"}
+    assert image.add("flexible", "vllm") == {"flexible": "1.0"}
     assert image.add("plugin", upgrade=True) == {"plugin": "1.0", "leaf": "2.0"}
     assert image.faults() == []
     (warning,) = image.faults("warning")
@@ -437,7 +471,7 @@ def test_the_switch_is_recorded_and_named(image, monkeypatch):
 
 
 def test_a_wheel_of_nvidias_is_added_only_on_purpose(image, monkeypatch):
-    assert "boost 1.0 -> nvidia-nccl-cu12 1.0" in image.refusal("boost").cause
+    assert "add nvidia-nccl-cu12" in image.refusal("boost").cause
     monkeypatch.setenv("UNPROTECT", "nvidia-nccl-cu12")
     assert len(image.add("boost")) == 2
     assert image.faults() == []
@@ -505,7 +539,7 @@ def test_each_entry_keeps_its_own_hashes(image, wheels, tmp_path):
     file.write_text(entries.format("0" * 64, right))
     assert "Hash mismatch" in image.refusal(files=[file]).cause
     file.write_text(f"leaf --hash=sha256:{right}\nleaf --hash=sha256:{'0' * 64}\n")
-    assert "requirements.txt:2: leaf has no hash in common" in image.refusal(files=[file]).cause
+    assert "leaf have no hash in common" in image.refusal(files=[file]).cause
     file.write_text(entries.format(right, "0" * 64))
     assert image.add(files=[file]) == {"leaf": "1.0"}
     assert Pin("leaf", "1.0", (right,), file="added.txt") in read_image_lock(image.lock)

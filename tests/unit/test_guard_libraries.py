@@ -4,10 +4,9 @@ import pytest
 
 from support.guarded import GuardedRoot, make_wheels
 from support.index import serve_index
-from vllm_tools.image.install.add.image import Image
-from vllm_tools.image.install.add.install import add
-from vllm_tools.image.install.add.request import Request
-from vllm_tools.spec.facts import read_facts
+from vllm_tools.image.install.add.install import Request, add
+from vllm_tools.image.install.guard import Target
+from vllm_tools.spec.errors import ToolError
 
 LIBRARIES = {"nvidia-cublas": "13.8.2.12", "nvidia-nccl-cu13": "2.31.2"}
 INSTALLED = {
@@ -61,8 +60,13 @@ def test_another_version_is_an_error(image, installer, wanted, named):
 
 
 @pytest.mark.parametrize("upgrade", [False, True])
-def test_vllm_add_takes_a_package_that_needs_torch(image, upgrade, monkeypatch, tmp_path):
+def test_vllm_add_takes_a_package_that_needs_torch_and_none_that_needs_a_newer_nccl(
+    image, upgrade, monkeypatch
+):
     monkeypatch.setenv("UV_DEFAULT_INDEX", image.environment["UV_DEFAULT_INDEX"])
-    monkeypatch.setenv("PATH", str(image.root / "usr/local/bin"))
-    target = Image(image.venv / "bin/python", image.site, tmp_path, read_facts(image.tools / "image.json"))
-    assert [pin.name for pin in add(Request(["plugin"], [], upgrade=upgrade), target)] == ["plugin"]
+    for name in ("UV_NO_CACHE", "UV_CACHE_DIR"):  # The guard sets these, and the test's end restores them.
+        monkeypatch.setenv(name, "1")
+    assert [pin.name for pin in add(Request(["plugin"], upgrade=upgrade), Target(image.root))] == ["plugin"]
+    with pytest.raises(ToolError, match="nvidia-nccl-cu13"):
+        add(Request(["experts"], upgrade=upgrade), Target(image.root))
+    assert upgrade or "experts" not in image.versions()

@@ -2,21 +2,20 @@
 
 import argparse
 import os
-import sys
-import sysconfig
 from pathlib import Path
 
+from strip_pins import STDIN
 from vllm_tools.common import network
-from vllm_tools.image.install.add.image import Image
-from vllm_tools.image.install.add.install import add
-from vllm_tools.image.install.add.protection import not_root, note, require_writable
+from vllm_tools.image.install.add.install import Request, add
 from vllm_tools.image.install.add.record import record_installed
-from vllm_tools.image.install.add.request import STDIN, Request, spool
+from vllm_tools.image.install.guard import Target, make_files_readable
+from vllm_tools.image.install.protection import not_root, note, require_writable
 from vllm_tools.image.verify.gate.cli import enforce
 from vllm_tools.spec import changes, secrets
-from vllm_tools.spec.errors import ToolError
-from vllm_tools.spec.facts import IMAGE_JSON, LOCK_FOLDER, read_facts
-from vllm_tools.spec.requirements import Pin
+
+
+def _file(name: str) -> Path:
+    return STDIN if name == "-" else Path(name)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -30,26 +29,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "requirements", nargs="*", metavar="REQUIREMENT", help="such as 'timm>=1', or a wheel"
     )
-    parser.add_argument(
-        "-r",
-        "--requirement",
-        dest="files",
-        metavar="FILE",
-        type=Path,
-        action="append",
-        default=[],
-        help="a requirements file or a pylock.toml, or - for stdin; may be repeated",
-    )
-    parser.add_argument(
-        "-c",
-        "--constraint",
-        dest="constraints",
-        metavar="FILE",
-        type=Path,
-        action="append",
-        default=[],
-        help="a file that limits versions and asks for no package; may be repeated",
-    )
+    for flags, name, content in (
+        (("-r", "--requirement"), "files", "a requirements file or a pylock.toml, or - for stdin"),
+        (("-c", "--constraint"), "constraints", "a file that limits versions and asks for no package"),
+    ):
+        text = f"{content}; may be repeated"
+        parser.add_argument(
+            *flags, dest=name, metavar="FILE", type=_file, action="append", default=[], help=text
+        )
     parser.add_argument(
         "-U",
         "--upgrade",
@@ -78,46 +65,33 @@ def main() -> None:
     arguments = parse_arguments()
     if os.geteuid() != 0:
         raise not_root("vllm-add")
-    if not (facts := read_facts()):
-        raise ToolError(f"{IMAGE_JSON} does not exist", "run vllm-add in an image built by vllm-images")
-    image = Image(Path(sys.executable), Path(sysconfig.get_path("purelib")), LOCK_FOLDER, facts)
-    require_writable(image.site, "vllm-add")
-    os.umask(0o022)  # Root installs the files, and another user imports them.
+    target = Target(Path("/"))
+    before = target.protection().installed
+    require_writable(target.site, "vllm-add")
+    make_files_readable()
     if arguments.record:
-        pins, removed = record_installed(image, arguments.override)
-        listed = [*map(_label, pins), *(f"the removal of {name}" for name in removed)]
+        pins, removed = record_installed(target, arguments.override)
+        listed = [
+            *(f"{pin.name} {pin.version}" for pin in pins),
+            *(f"the removal of {name}" for name in removed),
+        ]
         print(f"recorded {', '.join(listed)}" if listed else "the lock already has every installed version")
     if arguments.requirements or arguments.files:
-        # A constraint goes to uv by its URL, and stdin has one only under this name.
-        constraints = [Path("/dev/stdin") if path == STDIN else path for path in arguments.constraints]
-        spool([*arguments.files, *constraints])
         if secrets.is_secret("PYPI_INDEX", os.environ.get("PYPI_INDEX", "")):
             raise secrets.refusal("PYPI_INDEX", "pass them as a netrc file: --secret id=netrc,src=FILE")
         network.configure(os.environ.get("PYPI_INDEX", ""))
-        request = Request(
-            arguments.requirements, arguments.files, constraints, arguments.upgrade, arguments.override
-        )
-        _report(add(request, image), image)
-    if arguments.override:
-        _suggest_label(image)
+        request = Request(*(getattr(arguments, field) for field in Request._fields))
+        _report({pin.name: pin.version for pin in add(request, target)}, before)
+    if arguments.override and (value := changes.label(changes.read_changes(target.lock))):
+        note(f'a RUN step cannot set a label, so add this line after it: LABEL {changes.LABEL}="{value}"')
     if not arguments.no_gate:
         enforce()
 
 
-def _label(pin: Pin) -> str:
-    return f"{pin.name} {pin.version}"
-
-
-def _report(pins: list[Pin], image: Image) -> None:
-    if added := [_label(pin) for pin in pins if pin.name not in image.installed]:
+def _report(new: dict[str, str], before: dict[str, str]) -> None:
+    if added := [f"{name} {version}" for name, version in new.items() if name not in before]:
         print(f"added {', '.join(added)}")
-    for pin in pins:
-        if pin.name in image.installed:
-            print(f"changed {pin.name} from {image.protection.installed[pin.name]} to {pin.version}")
-    if not pins:
+    for name in sorted(new.keys() & before):
+        print(f"changed {name} from {before[name]} to {new[name]}")
+    if not new:
         print("nothing to add")
-
-
-def _suggest_label(image: Image) -> None:
-    if value := changes.label(changes.read_changes(image.lock_folder)):
-        note(f'a RUN step cannot set a label, so add this line after it: LABEL {changes.LABEL}="{value}"')

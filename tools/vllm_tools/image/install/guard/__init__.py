@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from vllm_tools.image.install.add.protection import Protection, installed_versions, note
+from vllm_tools.image.install.protection import Protection, installed_versions, note
 from vllm_tools.spec.errors import ToolError
-from vllm_tools.spec.facts import IMAGE_JSON, read_facts
+from vllm_tools.spec.facts import IMAGE_JSON, LOCK_FOLDER, read_facts
 
 # The image's HOME and /cache belong to the user who serves, so root's downloads go where Dockerfiles mount a cache.
 ROOT_CACHE = "/root/.cache"
@@ -25,12 +25,19 @@ class Target(NamedTuple):
     def site(self) -> Path:
         return next(self.venv.glob("lib/python3.*/site-packages"))
 
+    @property
+    def lock(self) -> Path:
+        return self.root / LOCK_FOLDER.relative_to("/")
+
+    @property
+    def image_json(self) -> Path:
+        return self.root / IMAGE_JSON.relative_to("/")
+
     def contains(self, path: str | Path) -> bool:
         return Path(path).resolve().is_relative_to(self.venv.resolve())
 
     def protection(self) -> Protection:
-        path = self.root / IMAGE_JSON.relative_to("/")
-        if not (facts := read_facts(path)):
+        if not (facts := read_facts(path := self.image_json)):
             raise ToolError(f"{path} is missing, so the protected packages are unknown", "rebuild the image")
         return Protection(facts, installed_versions(self.site))
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from vllm_tools.image.install.add.protection import installed_versions, require_writable
 from vllm_tools.image.install.guard import ROOT_CACHE, Target, make_files_readable, note_unrecorded
+from vllm_tools.image.install.protection import installed_versions, require_writable
 from vllm_tools.image.start.caches import CACHE, IMAGE_HOME
 from vllm_tools.spec import protected
 from vllm_tools.spec.errors import ToolError

@@ -9,7 +9,6 @@ from pathlib import Path
 from vllm_tools.common import VENV
 from vllm_tools.common.bytecode import compile_files
 from vllm_tools.image.install.guard import Target
-from vllm_tools.spec.facts import LOCK_FOLDER
 from vllm_tools.spec.requirements import Pin
 from vllm_tools.spec.wheels import pip_wheel, sha256
 
@@ -31,9 +30,8 @@ def install(root: Path, wheel: Path | None = None, venv: Path = VENV) -> Pin:
     (target.venv / ".lock").unlink(missing_ok=True)
     add_hook(root)
     compile_files([*(target.site / "pip").rglob("*.py"), target.site / f"{HOOK}.py"])
-    lock = root / LOCK_FOLDER.relative_to("/")
-    lock.mkdir(parents=True, exist_ok=True)
-    (lock / RECEIPT).write_text(f"{pin.line()}\n")
+    target.lock.mkdir(parents=True, exist_ok=True)
+    (target.lock / RECEIPT).write_text(f"{pin.line()}\n")
     return pin
 
 

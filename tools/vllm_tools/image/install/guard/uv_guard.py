@@ -7,16 +7,19 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib.metadata import Distribution
 from pathlib import Path
 from typing import NoReturn
 
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.tags import parse_tag, sys_tags
+
+from strip_pins import STDIN
 from vllm_tools.common.bytecode import compile_files
-from vllm_tools.image.install.add import request
-from vllm_tools.image.install.add.image import mistagged, outgrown, skipped_requirements
-from vllm_tools.image.install.add.protection import installed_versions, require_writable
-from vllm_tools.image.install.add.refusals import blamed_in
+from vllm_tools.image.install import request
 from vllm_tools.image.install.guard import ROOT_CACHE, Target, make_files_readable, note_unrecorded
 from vllm_tools.image.install.guard.uv_command import (
     Command,
@@ -27,13 +30,18 @@ from vllm_tools.image.install.guard.uv_command import (
     with_options,
     without_quiet,
 )
+from vllm_tools.image.install.protection import installed_versions, require_writable
 from vllm_tools.image.start.caches import IMAGE_HOME
 from vllm_tools.spec import protected
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.facts import normalise
+from vllm_tools.spec.secrets import hide
 
 CHANGING = ("pip install", "pip sync", "pip uninstall")
 READING = ("pip check", "pip freeze", "pip list", "pip show", "pip tree")
+# How uv writes a requirement in an explanation: name[extras]{marker}>=1,<2
+_CLAUSE = r"[=!<>~]=?=?\d[\w.+!*]*(?<!\.)"
+_MENTION = re.compile(rf"([\w.-]+)(?:\[[^]]*\])?(?:\{{[^}}]*\}})?({_CLAUSE}(?:, ?{_CLAUSE})*)")
 
 
 def main(arguments: list[str], root: Path) -> int:
@@ -71,7 +79,11 @@ def _guard(target: Target, command: Command) -> int:
         require_writable(target.site, f"uv {command.name}")
     make_files_readable()
     with tempfile.TemporaryDirectory(prefix="uv-guard-") as scratch:
-        return _Guarded(target, command, Path(scratch)).run()
+        try:
+            return Guarded(target, command, Path(scratch)).run()
+        except subprocess.CalledProcessError as failed:
+            sys.stderr.write(failed.stderr)
+            return failed.returncode
 
 
 def _become(uv: str, arguments: list[str]) -> NoReturn:
@@ -80,19 +92,53 @@ def _become(uv: str, arguments: list[str]) -> NoReturn:
     os.execv(uv, [uv, *arguments])
 
 
-class _Guarded:
-    def __init__(self, target: Target, command: Command, scratch: Path) -> None:
-        self.target, self.command, self.scratch = target, command, scratch
+def blamed(said: str, versions: Mapping[str, str]) -> list[str]:
+    """The packages of which uv's explanation wants another version."""
+    # uv finds "no version" of the installed one when it must take the package from a file or an index.
+    names = set(re.findall(r"no\s+version\s+of\s+([\w.-]+)==", said))
+    for name, specifier in _MENTION.findall(said):
+        with suppress(KeyError, ValueError):
+            if not SpecifierSet(specifier).contains(versions[name], prereleases=True):
+                names.add(name)
+    return sorted(names & versions.keys())
+
+
+def quoted(said: str) -> str:
+    """uv's message, as lines to put under our own."""
+    return hide(re.sub(r"(?m)^(error: )?", "  ", re.sub(r"(?m)^Using Python .*\n", "", said).strip()))
+
+
+def mistagged(site: Path) -> list[str]:
+    """The packages whose WHEEL file names another platform by mistake. uv would install each of them again."""
+    supported = set(sys_tags())
+    names = []
+    for path in site.glob("*.dist-info/WHEEL"):
+        tags = re.findall(
+            r"^Tag: *([^\s-]+-[^\s-]+-[^\s-]+)$", path.read_text(errors="replace"), re.MULTILINE
+        )
+        if tags and supported.isdisjoint(tag for text in tags for tag in parse_tag(text)):
+            names.append(normalise(path.parent.name.partition("-")[0]))
+    return names
+
+
+class Guarded:
+    """One `uv pip` command on vLLM's environment. A dry run that uv fails raises CalledProcessError."""
+
+    def __init__(self, target: Target, command: Command, scratch: Path, skipping: bool = True) -> None:
+        """Without `skipping`, a new package must do with the protected ones that the image has."""
+        self.target, self.command, self.scratch, self.skipping = target, command, scratch, skipping
         self.protection = target.protection()
-        self.excluded = set(filter(self.protection.skips, ["triton", *self.protection.facts.left_out]))
-        self.excluded.update(self.protection.raised)
+        self.skipped = set(filter(self.protection.skips, ["triton", *self.protection.facts.left_out]))
+        self.skipped.update(self.protection.raised)
+        self.excluded = set(self.skipped if skipping else ())
         self.settings: list[str] = []
+        self.warnings: list[str] = []
         names = [*command.options.files, *(command.operands if command.name == "pip sync" else [])]
         self.files = {name: self.path(name) for name in names}
         self.inputs = [*self.files.values(), *map(self.path, command.options.constraints)]
 
     def path(self, name: str) -> Path:
-        return request.STDIN if name == "-" else self.command.directory / name
+        return STDIN if name == "-" else self.command.directory / name
 
     def run(self) -> int:
         request.spool(self.inputs)
@@ -100,23 +146,31 @@ class _Guarded:
             self.share_a_cache()
             if self.command.name == "pip install":
                 self.prepare_install()
-            if status := self.check_dry_run():
-                return status
+            self.plan()
         before = set(_identities(self.target.site))
-        status = self.uv(with_options(self.command.arguments, *self.settings)).returncode
+        status = self.uv(with_options(self.command.arguments, *self.settings), capture=False).returncode
         self.finish([info for info, stamp in _identities(self.target.site) if (info, stamp) not in before])
+        if installed_versions(self.target.site) != self.protection.installed:
+            note_unrecorded()
         return status
 
-    def uv(self, arguments: list[str], capture: bool = False) -> subprocess.CompletedProcess[bytes]:
-        (self.scratch / "excludes.txt").write_text("\n".join(sorted(self.excluded)))
-        with request.stdin_for(self.inputs).open("rb") as stdin:
-            command = [image_uv(self.target), *arguments]
-            return subprocess.run(command, stdin=stdin, capture_output=capture, close_fds=False)
+    def write(self, name: str, lines: Iterable[str]) -> Path:
+        (path := self.scratch / name).write_text("\n".join(lines), encoding="utf-8", errors="replace")
+        return path
 
-    def share_a_cache(self) -> None:
+    def uv(self, arguments: list[str], capture: bool = True) -> subprocess.CompletedProcess[str]:
+        self.write("excludes.txt", sorted(self.excluded))
+        # Opening the copy of stdin again reads it from its start. Another file may be named as /dev/fd/N.
+        with open(STDIN if STDIN in self.inputs else os.devnull, "rb") as stdin:
+            command = [image_uv(self.target), *arguments]
+            return subprocess.run(
+                command, stdin=stdin, capture_output=capture, close_fds=False, errors="replace"
+            )
+
+    def share_a_cache(self, always: bool = False) -> None:
         """With no cache, the dry run and the real one would each download and build."""
         flags = ("-n", "--no-cache", "--no-cache-dir")
-        wanted = is_set("UV_NO_CACHE") or any(flag in self.command.arguments for flag in flags)
+        wanted = always or is_set("UV_NO_CACHE") or any(flag in self.command.arguments for flag in flags)
         if wanted and not self.command.options.cache_dir_value:
             self.command.drop(lambda argument: argument in flags)
             os.environ.update(UV_NO_CACHE="0", UV_CACHE_DIR=str(self.scratch / "cache"))
@@ -135,7 +189,7 @@ class _Guarded:
 
         self.excluded.update(filter(protection.guards, mistagged(self.target.site)))
         held = {name: version for name, version in protection.held.items() if not protection.skips(name)}
-        (self.scratch / "constraints.txt").write_text("".join(f"{n}=={v}\n" for n, v in held.items()))
+        self.write("constraints.txt", (f"{name}=={version}" for name, version in held.items()))
         for option, variable, given in (
             ("constraints", "UV_CONSTRAINT", options.constraints),
             ("excludes", "UV_EXCLUDE", options.excludes),
@@ -162,7 +216,7 @@ class _Guarded:
         if locked is not None:
             if not any(protection.guards(package.name) for package in locked):
                 return False
-            file = request.pylock_as_requirements(locked, {}, self.scratch / "pylock.txt")
+            file = self.write("pylock.txt", (package.line for package in locked))
             self.command.arguments = [
                 argument.removesuffix(name) + str(file)
                 if re.fullmatch(rf"(-\w*r=?|--requirements?=)?{re.escape(name)}", argument)
@@ -172,7 +226,7 @@ class _Guarded:
             self.command.drop(lambda argument: argument == "--no-deps")
             self.settings.append("--no-deps")
         with suppress(ToolError):
-            entries = request.Request([], [file]).wanted()
+            entries = request.read(file)
         for wanted in entries:
             if wanted.constraint or not protection.guards(wanted.name):
                 continue
@@ -187,44 +241,45 @@ class _Guarded:
                 self.excluded.add(wanted.name)
         return True
 
-    def check_dry_run(self) -> int:
-        """Refuse a change to a protected package. If uv itself fails, show its message and give its status."""
+    def plan(self, *options: str) -> dict[str, str]:
+        """The version that each changed package would have, or none. Refuses to change a protected one."""
         protection = self.protection
         while True:
-            result = self.dry_run()
-            said = result.stderr.decode(errors="replace")
-            if result.returncode:
-                # uv finds "no version" of the installed one when it must take the package from a file or an index.
-                unlisted = re.findall(r"no\s+version\s+of\s+([\w.-]+)==", said)
-                if blamed := {*blamed_in(said, protection.held), *protection.held.keys() & unlisted}:
-                    raise protection.refusal(blamed, re.sub(r"(?m)^(error: )?", "  ", said.strip()))
-                sys.stderr.write(said)
-                return result.returncode
-            changes = self.changes(result.stdout, said)
+            result = self.dry_run(*options)
+            if result.returncode and (names := blamed(result.stderr, protection.held)):
+                raise protection.refusal(names, quoted(result.stderr))
+            result.check_returncode()
+            self.warnings = re.findall(r"(?m)^warning: .*\n", result.stderr)
+            changes = self.changes(result.stdout, result.stderr)
             guarded = set(filter(protection.guards, changes))
             # Exclusions take no patterns, so NVIDIA's wheels are excluded as they turn up.
             more = set(filter(protection.skips, guarded)) - self.excluded
-            if not (more and self.settings):
+            if not (more and self.settings and self.skipping):
                 break
             self.excluded |= more
         if not guarded:
-            return 0
-        removes = all(changes[name] == "uninstalled" for name in guarded)
+            return changes
+        removes = not any(changes[name] for name in guarded)
         instead = "keep it" if removes else ""
+        if more and not self.skipping:
+            instead = "pass --upgrade or use pip, which install the rest without it"
         if self.command.name == "pip sync" or "--exact" in self.command.arguments:
             instead = "use `uv pip install -r FILE` without --exact, which leaves them as they are"
         raise protection.refusal(guarded, verb="remove" if removes else "replace", instead=instead)
 
-    def changes(self, printed: bytes, said: str) -> dict[str, str]:
-        """What a dry run would do to each package. Silence does not show that it would do nothing."""
+    def changes(self, printed: str, said: str) -> dict[str, str]:
+        """Silence does not show that a dry run would do nothing. The version of a folder is `unknown`."""
         if self.command.name != "pip uninstall":
             with suppress(ValueError, LookupError):
-                return {each["name"]: each["action"] for each in json.loads(printed)["changes"]}
+                listed = json.loads(printed)["changes"]
+                new = [each for each in listed if each["action"] != "uninstalled"]
+                versions = {each["name"]: each.get("version", "unknown") for each in new}
+                return {each["name"]: versions.get(each["name"], "") for each in listed}
         elif (names := re.findall(r"(?m)^ - ([\w.-]+)", said)) or "Would make no changes" in said:
-            return dict.fromkeys(map(normalise, names), "uninstalled")
+            return dict.fromkeys(map(normalise, names), "")
         raise unreadable("uv's dry run")
 
-    def dry_run(self) -> subprocess.CompletedProcess[bytes]:
+    def dry_run(self, *options: str) -> subprocess.CompletedProcess[str]:
         """The user's command, with the options that choose its output replaced."""
         arguments, is_value = [], False
         for argument in without_quiet(self.command.arguments):
@@ -233,31 +288,40 @@ class _Guarded:
                 arguments.append(argument)
             is_value = argument in ("--color", "--output-format")
         output = [] if self.command.name == "pip uninstall" else ["--output-format=json"]
-        return self.uv(with_options(arguments, *self.settings, "--dry-run", "--color=never", *output), True)
+        return self.uv(
+            with_options(arguments, *self.settings, *options, "--dry-run", "--color=never", *output)
+        )
 
     def finish(self, new: list[Path]) -> None:
         """uv writes no bytecode, and the user who serves could not write it later."""
-        dists = [Distribution.at(info) for info in new]
+        protection, dists = self.protection, [Distribution.at(info) for info in new]
         compile_files(self.target.site / file for dist in dists for file in dist.files or [])
         for dist in dists:
-            if names := self.protection.impersonated(normalise(dist.name), map(str, dist.files or [])):
+            if names := protection.impersonated(normalise(dist.name), map(str, dist.files or [])):
                 # A dry run does not show a wheel's files, so this can only fail the step afterwards.
                 raise ToolError(
                     f"{dist.name} has installed its own copy of {' and '.join(names)}, which is protected",
                     "discard this container, as a failed build does, and leave that package out; "
                     f"or set {protected.SWITCH}={','.join(names)} for this command, which may break vLLM",
                 )
-            if needs := outgrown(dist, self.protection):
-                # uv cannot exclude a library for torch alone, so the dry run has not seen this either.
-                raise ToolError(
-                    f"{dist.name} needs {' and '.join(map(str, needs))}, and the image's protected version is older",
-                    "discard this container, as a failed build does, and leave that package out; "
-                    "or add it to an image file, with the library under `unprotect`",
-                )
-            for name in skipped_requirements(dist, self.protection):
-                self.protection.note_skipped(name, normalise(dist.name))
-        if installed_versions(self.target.site) != self.protection.installed:
-            note_unrecorded()
+            for name, each in _needs(dist):
+                if protection.skips(name) or protection.keeps_newer(name, each.specifier):
+                    protection.note_skipped(name, normalise(dist.name))
+                elif name in protection.raised and protection.installed[name] not in each.specifier:
+                    # uv cannot exclude a library for torch alone, so the dry run has not seen this either.
+                    raise ToolError(
+                        f"{dist.name} needs {each}, and the image's protected version is older",
+                        "discard this container, as a failed build does, and leave that package out; "
+                        "or add it to an image file, with the library under `unprotect`",
+                    )
+
+
+def _needs(dist: Distribution) -> Iterator[tuple[str, Requirement]]:
+    for text in dist.requires or []:
+        with suppress(ValueError):
+            each = Requirement(text)
+            if not each.marker or each.marker.evaluate({"extra": ""}):
+                yield normalise(each.name), each
 
 
 def _identities(site: Path) -> list[tuple[Path, int]]:

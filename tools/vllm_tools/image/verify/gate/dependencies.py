@@ -19,6 +19,7 @@ from vllm_tools.spec.findings import Finding, Status, capped, counted
 
 
 class Unmet(NamedTuple):
+    asker: str
     name: str
     need: str  # Such as "vllm 0.35.0 needs transformers<5.26".
     on_purpose: bool
@@ -28,7 +29,7 @@ class Unmet(NamedTuple):
 
 def check(environment: Environment) -> Finding:
     faults, overridden, given_way, excused, raised = set(), set(), set(), set(), set()
-    for name, need, on_purpose, gives_way, by_extra in unmet(environment):
+    for _, name, need, on_purpose, gives_way, by_extra in unmet(environment):
         dist, change = environment.installed.get(name), environment.changes.get(name)
         line = f"{need}, and {f'{dist.version} is installed' if dist else 'it is not installed'}"
         if by_extra:
@@ -83,7 +84,7 @@ def unmet(environment: Environment) -> Iterator[Unmet]:
                 name, dist.version, str(wanted), environment.device
             )
             on_purpose = by_extra or raised or (not dist and (skipped or left_out))
-            yield Unmet(name, f"{label} needs {name}{wanted}", on_purpose, gives_way, by_extra)
+            yield Unmet(asker, name, f"{label} needs {name}{wanted}", on_purpose, gives_way, by_extra)
 
 
 def _requirements(environment: Environment) -> Iterator[tuple[str, str, Requirement]]:

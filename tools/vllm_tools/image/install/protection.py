@@ -48,6 +48,7 @@ class Protection:
         self.facts, self.installed = facts, installed
         words = map(normalise, os.environ.get(protected.SWITCH, "").replace(",", " ").split())
         self.lifted = ["*" if word in ("all", "1") else word for word in words]
+        self.lifting = "for this command"  # What a refusal advises, besides the switch.
 
     def guards(self, name: str) -> bool:
         """Whether the package is protected, and the switch does not name it."""
@@ -105,5 +106,5 @@ class Protection:
         fixes = [instead or "leave it out of the request, or choose versions that fit the image"]
         if self.facts.device == "cpu" and "triton" in names and "triton" not in self.installed:
             fixes.append("build the image with triton-cpu: `vllm-images build --wheelhouse DIR`")
-        fixes.append(f"set {protected.SWITCH}={','.join(names)} for this command, which may break vLLM")
+        fixes.append(f"set {protected.SWITCH}={','.join(names)} {self.lifting}, which may break vLLM")
         return ToolError("\n".join([*lines, detail]).rstrip(), "; or ".join(fixes))

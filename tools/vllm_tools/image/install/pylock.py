@@ -25,10 +25,6 @@ class Locked(NamedTuple):
     line: str
 
 
-def is_pylock(text: str) -> bool:
-    return bool(re.search(r"^lock-version\s*=\s*[\"']", text, re.MULTILINE))
-
-
 def read(text: str, path: Path, folder: Path) -> list[Locked]:
     """The packages of the default groups, with no extras. `folder` is where relative paths start."""
     try:
