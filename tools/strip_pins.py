@@ -14,6 +14,7 @@ never mention; 2 unreadable or ambiguous input. On 1 and 2 nothing is written.
 # Start-up is most of a run, so rarely needed modules are imported where they are used.
 import argparse
 import codecs
+import fnmatch
 import getopt
 import json
 import os
@@ -353,18 +354,19 @@ def real_path(path: Path) -> Path:
 def active_names(rules: Sequence[str], arch: str) -> set[str]:
     names: set[str] = set()
     for text in rules:
+        pattern, semicolon, marker = text.partition(";")
         fix = "give a name with an optional marker, such as 'triton; platform_machine == \"x86_64\"'."
         try:
-            rule = Requirement(text)
+            rule = Requirement(pattern.replace("*", "x") + semicolon + marker)
             active = rule.marker is None or rule.marker.evaluate({"platform_machine": arch})
         except (ValueError, KeyError) as error:
             raise Refusal(f"--drop {text!r}: {str(error).splitlines()[0]}", fix) from None
         if rule.specifier or rule.extras or rule.url:
             raise Refusal(f"--drop {rule.name}: a rule takes no version, extra or URL", fix)
         if active:
-            names.add(canonicalize_name(rule.name))
+            names.add(canonicalize_name(pattern.strip()))
         else:
-            say(f"rule for {rule.name} is off: its marker is false here ({arch})")
+            say(f"rule for {pattern.strip()} is off: its marker is false here ({arch})")
     return names
 
 
@@ -426,8 +428,7 @@ def comparable(location: str) -> str:
     return unquote(CREDENTIALS.sub(r"\1", location)) if "://" in location else os.path.realpath(location)
 
 
-def require_mentioned(names: set[str], sources: dict[Path, Source], top: Path) -> None:
-    mentioned = {entry.name for source in sources.values() for entry in source.entries if entry.name}
+def require_mentioned(names: set[str], mentioned: set[str], top: Path) -> None:
     if missing := sorted(names - mentioned):
         from difflib import get_close_matches
 
@@ -540,7 +541,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("file", metavar="FILE", type=Path, help="a requirements file; its -r and -c files are followed")
-    add("--drop", metavar="RULE", action="append", default=[], help="a name with an optional marker")
+    add(
+        "--drop",
+        metavar="RULE",
+        action="append",
+        default=[],
+        help="a name or pattern, with an optional marker",
+    )
     add("--keep-installed", action="store_true", help="drop whatever would replace an installed variant")
     add("--python", metavar="PATH", help="the interpreter for --keep-installed (default: this one)")
     add("--arch", metavar="ARCH", type=architecture, choices=ARCHES, help="platform_machine for the rules")
@@ -559,6 +566,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 def run(arguments: argparse.Namespace) -> int:
     asked = active_names(arguments.drop, arguments.arch or architecture(platform.machine()))
     sources = read_all(arguments.file)
+    mentioned = {entry.name for source in sources.values() for entry in source.entries if entry.name}
+    asked = {name for rule in asked for name in fnmatch.filter(mentioned, rule) or [rule]}
     installed = installed_wheels(arguments.python or sys.executable) if arguments.keep_installed else {}
     chosen = {
         path: select(source, asked | set(installed), arguments.include_variants, installed)
@@ -576,7 +585,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.output and real_path(arguments.output) in included:
             raise Refusal(f"{arguments.file} includes {arguments.output}", "give -o another file.")
     if not (arguments.check or arguments.missing_ok):
-        require_mentioned(asked, sources, arguments.file)
+        require_mentioned(asked, mentioned, arguments.file)
 
     if arguments.in_place:
         write_files({path: without(sources[path], entries) for path, entries in chosen.items() if entries})

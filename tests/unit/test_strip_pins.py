@@ -268,6 +268,13 @@ def test_a_rule_that_matches_nothing(strip):
     assert strip(LOCK, "--drop", "nunpy; os_name == 'none'").code == 0
 
 
+def test_a_rule_may_be_a_pattern(strip):
+    lock = "nvidia-cublas==1\nNVIDIA_nccl.cu13==2\nnvidia==1\nnumpy\n"
+    assert strip(lock, drop="Nvidia_* ; os_name != '*'")[:2] == (0, b"nvidia==1\nnumpy\n")
+    assert "never mentions cuda-*" in strip(lock, drop="cuda-*").err
+    assert strip(lock, drop="nvidia-*==1").code == 2
+
+
 def test_check(strip):
     found = strip(LOCK, "--check")
     assert (found.code, found.out, Path("in.txt").read_text()) == (1, b"", LOCK)
