@@ -119,7 +119,7 @@ def test_an_installed_triton_cpu_survives(shell, tmp_path, installer):
         UNPROTECT=triton {installer} install --force-reinstall /wheels/{wheel.name}
         {installer} install 'vllm[audio]'
         echo triton=={GENERIC_TRITON} > /tmp/lock.txt
-        {installer} install -U xgrammar -r /tmp/lock.txt
+        UNPROTECT=xgrammar {installer} install -U xgrammar -r /tmp/lock.txt
         if {installer} install triton; then exit 9; fi
         {installer} install triton==3.8.0+cpu
         python3 -c 'import av, triton.backends.cpu'

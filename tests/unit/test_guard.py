@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import re
+import shlex
 import shutil
 import stat
 import sys
@@ -152,8 +154,29 @@ def test_an_extra_and_an_upgrade_bring_no_generic_triton(installer, image, packa
 
 
 @pytest.mark.slow
-def test_an_ordinary_package_may_leave_vllms_range(installer):
-    assert installer.changes("numpy==3.0") == {"numpy": "3.0"}
+def test_pip_may_leave_vllms_range_and_says_so(pip):
+    assert pip.changes("numpy==3.0") == {"numpy": "3.0"}
+    assert "numpy<3" in pip.said
+
+
+def test_uv_stays_within_vllms_range_unless_it_is_lifted(uv):
+    assert uv.changes("-U", "numpy") == {"numpy": "2.0"}
+    said = uv.refusal("numpy==3.0")
+    assert "vLLM needs numpy<3, and uv would install 3.0" in said
+    assert "UNPROTECT=numpy " in said
+    assert uv.changes("numpy==3.0", env={"UNPROTECT": "numpy"}) == {"numpy": "3.0"}
+    assert uv.changes("-U", "numpy", "leaf") == {"leaf": "1.0"}
+
+
+def test_one_refusal_names_every_pin_in_the_way_and_its_command_works(installer, image):
+    image.reset(CUDA, "cuda")
+    (image.root / "my lock.txt").write_text(
+        "vllm==1.0\ntorch==3.0\nleaf\ntriton==3.9\nnvidia-nccl-cu12==1.0\n"
+    )
+    said = installer.refusal("-r", "my lock.txt")
+    assert "UNPROTECT=nvidia-nccl-cu12,torch,triton " in said
+    stripped = image.run(sys.executable, *shlex.split(re.search("`python3 (.*)` prints", said)[1])).stdout
+    assert installer.changes("-r", "/dev/stdin", input=stripped) == {"leaf": "1.0"}
 
 
 def test_upgrading_or_reinstalling_keeps_the_protected_packages(installer, image):
@@ -265,9 +288,9 @@ def test_a_folder_outside_the_environment_is_not_guarded(installer, image, tmp_p
 
 @pytest.mark.slow
 def test_the_users_own_constraints_still_hold(installer, image):
-    (image.root / "constraints.txt").write_text("numpy<3\n")
+    (image.root / "constraints.txt").write_text("numpy!=2.0,<3\n")
     variables = dict.fromkeys(["PIP_CONSTRAINT", "UV_CONSTRAINT"], "constraints.txt")
-    assert installer.changes("-U", "numpy", env=variables) == {"numpy": "2.0"}
+    assert installer.changes("-U", "numpy", env=variables) == {}
 
 
 def test_another_virtual_environment_is_not_guarded(uv, image, tmp_path):

@@ -4,6 +4,7 @@ pip imports this even when the user has removed `packaging`, so it uses only the
 """
 
 import os
+import shlex
 import sys
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -12,6 +13,8 @@ from pathlib import Path
 from vllm_tools.spec import libraries, protected
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.facts import Facts, normalise
+
+STRIP_PINS = Path(__file__).parents[3] / "strip_pins.py"
 
 
 def installed_versions(site: Path) -> dict[str, str]:
@@ -49,11 +52,14 @@ class Protection:
         words = map(normalise, os.environ.get(protected.SWITCH, "").replace(",", " ").split())
         self.lifted = ["*" if word in ("all", "1") else word for word in words]
         self.lifting = "for this command"  # What a refusal advises, besides the switch.
+        self.in_the_way: list[tuple[str, str, str]] = []  # A name, its range, and its file if it has one.
+
+    def lifts(self, name: str) -> bool:
+        return any(fnmatchcase(name, glob) for glob in self.lifted)
 
     def guards(self, name: str) -> bool:
         """Whether the package is protected, and the switch does not name it."""
-        lifted = any(fnmatchcase(name, glob) for glob in self.lifted)
-        return protected.is_protected(name, self.facts) and not lifted
+        return protected.is_protected(name, self.facts) and not self.lifts(name)
 
     @property
     def held(self) -> dict[str, str]:
@@ -74,10 +80,17 @@ class Protection:
         version = self.installed.get(name, "")
         return libraries.is_raised(name, version, str(specifier), self.facts.device) and self.guards(name)
 
-    def check_named(self, name: str, version: str) -> None:
-        """Refuse a skipped package that the user asks for by name, unless it is exactly what is installed."""
-        if self.skips(name) and self.installed.get(name) != version:
-            raise self.refusal([name])
+    def refuse_pins(self) -> None:
+        """Name at once all of the user's own requirements that are in the way."""
+        if not (pins := self.in_the_way):
+            return
+        lines = [f"  {file or 'your request'} needs {name}{specifier}" for name, specifier, file in pins]
+        fixes = []
+        for file in sorted({file for _, _, file in pins if file}):
+            drops = sorted({f"--drop={name}" for name, _, where in pins if where == file})
+            command = shlex.join(["python3", str(STRIP_PINS), file, "--include-variants", *drops])
+            fixes.append(f"to keep the image's versions, install what `{command}` prints")
+        raise self.refusal([name for name, _, _ in pins], "\n".join(lines), instead="; ".join(fixes))
 
     def impersonated(self, name: str, files: Iterable[str]) -> list[str]:
         """The protected packages whose module an ordinary package holds, as forks of vLLM and Triton do."""

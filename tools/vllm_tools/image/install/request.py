@@ -39,11 +39,6 @@ class Wanted(NamedTuple):
         return SpecifierSet()
 
     @property
-    def exact_version(self) -> str:
-        """The version after `==`. A file is another build, whatever its version."""
-        return "" if self.is_located else str(self.specifier).removeprefix("==")
-
-    @property
     def is_located(self) -> bool:
         """Whether it is a path or a URL."""
         head = self.text.partition(";")[0].strip()

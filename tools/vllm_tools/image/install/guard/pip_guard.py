@@ -6,6 +6,7 @@ pip's own methods. A pip that lacks one of them refuses to run, and the result o
 
 import functools
 import os
+import re
 import sys
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
@@ -139,7 +140,9 @@ class _Guarded:
         return resolver
 
     def resolve(self, original: Original, roots: list[Any], *arguments: Any, **keywords: Any) -> Any:
-        result = original([root for root in roots if self.is_for_pip(root)], *arguments, **keywords)
+        roots = list(filter(self.is_for_pip, roots))
+        self.protection.refuse_pins()
+        result = original(roots, *arguments, **keywords)
         changed = [_name(each) for each in result.requirements.values() if not each.satisfied_by]
         if guarded := list(filter(self.protection.guards, changed)):
             raise self.protection.refusal(guarded)
@@ -151,21 +154,24 @@ class _Guarded:
         if not self.protection.guards(name) or root.constraint or not root.match_markers():
             return True
         installed = self.protection.installed.get(name, "")
-        if not root.comes_from:  # It is on the command line.
-            self.protection.check_named(name, "" if root.link else str(root.specifier).removeprefix("=="))
-        if self.protection.skips(name) or (
-            root.comes_from and self.protection.keeps_newer(name, root.specifier)
-        ):
-            self.protection.note_skipped(name, str(root.comes_from or "the command"))
+        file = re.sub(r"^-r | \(line \d+\)$", "", str(root.comes_from or ""))  # Empty on the command line.
+        skipped = self.protection.skips(name)
+        if file and (skipped or self.protection.keeps_newer(name, root.specifier)):
+            self.protection.note_skipped(name, file)
             return False
         if root.link:
             # A lock names each package by its file. The installed build stands for a wheel of its version.
             version = str(self.wheel(root.link.filename).version) if root.link.is_wheel else None
-            if not root.comes_from or version not in (installed, installed.partition("+")[0]):
-                raise self.protection.refusal([name])
-        if installed and (root.link or self.refreshes):
+            fits = file and version in (installed, installed.partition("+")[0])
+        elif skipped:
+            fits = str(root.specifier) == f"=={installed}"
+        else:
+            fits = installed and root.specifier.contains(installed, prereleases=True)
+        if not fits:
+            self.protection.in_the_way.append((name, str(root.specifier), file))
+        elif root.link or self.refreshes:
             self.protection.note_kept(name)
-        return not root.link
+        return not (root.link or skipped)
 
     def candidates(self, factory: Any, original: Original, **keywords: Any) -> Iterable[Any]:
         """The only candidate for a protected package is the installed one."""

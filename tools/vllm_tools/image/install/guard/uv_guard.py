@@ -16,6 +16,7 @@ from typing import NoReturn
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.tags import parse_tag, sys_tags
+from packaging.version import Version
 
 from strip_pins import STDIN
 from vllm_tools.common.bytecode import compile_files
@@ -92,14 +93,20 @@ def _become(uv: str, arguments: list[str]) -> NoReturn:
     os.execv(uv, [uv, *arguments])
 
 
+def _fits(version: str, specifier: object) -> bool:
+    """What is no version or no range gets the benefit of the doubt."""
+    with suppress(ValueError):
+        return SpecifierSet(str(specifier)).contains(Version(version), prereleases=True)
+    return True
+
+
 def blamed(said: str, versions: Mapping[str, str]) -> list[str]:
     """The packages of which uv's explanation wants another version."""
     # uv finds "no version" of the installed one when it must take the package from a file or an index.
     names = set(re.findall(r"no\s+version\s+of\s+([\w.-]+)==", said))
     for name, specifier in _MENTION.findall(said):
-        with suppress(KeyError, ValueError):
-            if not SpecifierSet(specifier).contains(versions[name], prereleases=True):
-                names.add(name)
+        if not _fits(versions.get(name, ""), specifier):
+            names.add(name)
     return sorted(names & versions.keys())
 
 
@@ -146,7 +153,7 @@ class Guarded:
             self.share_a_cache()
             if self.command.name == "pip install":
                 self.prepare_install()
-            self.plan()
+            self.keep_vllms_ranges(self.plan())
         before = set(_identities(self.target.site))
         status = self.uv(with_options(self.command.arguments, *self.settings), capture=False).returncode
         self.finish([info for info, stamp in _identities(self.target.site) if (info, stamp) not in before])
@@ -178,13 +185,17 @@ class Guarded:
     def prepare_install(self) -> None:
         options, protection = self.command.options, self.protection
         for wanted in (each for text in self.command.operands for each in request.parse_argument(text)):
-            protection.check_named(wanted.name, wanted.exact_version)
-            if protection.guards(wanted.name):
-                if wanted.is_located or not self.is_installed(wanted):
-                    raise protection.refusal([wanted.name])
-                if options.upgrade or options.reinstall:
-                    protection.note_kept(wanted.name)
-        if not all(self.read(name) for name in list(self.files)):
+            if not protection.guards(name := wanted.name):
+                continue
+            # A skipped package counts only by its exact version, since the user may mean the published one.
+            vague = protection.skips(name) and str(wanted.specifier) != f"=={protection.installed.get(name)}"
+            if vague or wanted.is_located or not self.is_installed(wanted):
+                protection.in_the_way.append((name, str(wanted.specifier), ""))
+            elif options.upgrade or options.reinstall:
+                protection.note_kept(name)
+        takes_constraints = all(self.read(name) for name in list(self.files))
+        protection.refuse_pins()
+        if not takes_constraints:
             return
 
         self.excluded.update(filter(protection.guards, mistagged(self.target.site)))
@@ -234,7 +245,7 @@ class Guarded:
                 protection.note_skipped(wanted.name, name)
                 self.excluded.add(wanted.name)
             elif not self.is_installed(wanted):
-                raise protection.refusal([wanted.name], f"  {name} needs {wanted.name}{wanted.specifier}")
+                protection.in_the_way.append((wanted.name, str(wanted.specifier), str(self.files[name])))
             elif wanted.hashes or (wanted.is_located and wanted.specifier):
                 # The entry names files of the installed version, which may be another build of it.
                 protection.note_kept(wanted.name)
@@ -266,6 +277,37 @@ class Guarded:
         if self.command.name == "pip sync" or "--exact" in self.command.arguments:
             instead = "use `uv pip install -r FILE` without --exact, which leaves them as they are"
         raise protection.refusal(guarded, verb="remove" if removes else "replace", instead=instead)
+
+    def keep_vllms_ranges(self, changes: dict[str, str]) -> None:
+        """uv reads vLLM's requirements only when the request leads to vLLM."""
+        protection, installed = self.protection, self.protection.installed
+        ranges = [
+            (name, each.specifier)
+            for info in self.target.site.glob("vllm-*.dist-info")
+            for name, each in _needs(Distribution.at(info))
+            if name in installed and _fits(installed[name], each.specifier)
+            if not (protection.lifts(name) or protection.lifts("vllm"))
+        ]
+
+        def left(new: dict[str, str]) -> dict[str, SpecifierSet]:
+            return {name: allowed for name, allowed in ranges if not _fits(new.get(name, ""), allowed)}
+
+        if not (outside := left(changes)):
+            return
+        if self.settings:  # Versions within the ranges may satisfy the request too.
+            limits = self.write("ranges.txt", (f"{name}{allowed}" for name, allowed in ranges))
+            self.settings.append(f"--constraints={limits.as_uri()}")
+            with suppress(ToolError, subprocess.CalledProcessError):
+                if not left(self.plan()):
+                    return
+        lines = [
+            f"  vLLM needs {name}{outside[name]}, and uv would install {changes[name]}" for name in outside
+        ]
+        raise ToolError(
+            "\n".join(["nothing was changed, because the request leaves vLLM's own ranges", *lines]),
+            "choose versions within them; or pass the request to `vllm-add --override`, which records it; "
+            f"or set {protected.SWITCH}={','.join(outside)} for this command, which may break vLLM",
+        )
 
     def changes(self, printed: str, said: str) -> dict[str, str]:
         """Silence does not show that a dry run would do nothing. The version of a folder is `unknown`."""
