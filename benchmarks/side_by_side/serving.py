@@ -10,7 +10,7 @@ from support.serving import DOWNLOAD
 from vllm_images import hub, ui
 from vllm_images.engine import Engine
 from vllm_images.network import host_network, shared_bundle
-from vllm_images.serve_plan import mount
+from vllm_images.serve.plan import mount
 
 CLIENTS = {1: "1 client", 8: "8 clients"}
 SAMPLES = 3
@@ -29,7 +29,7 @@ def _volume(engine: Engine, target: str) -> Iterator[str]:
 @contextmanager
 def downloaded_model(engine: Engine, image: str) -> Iterator[str]:
     network = host_network()
-    variables = hub.container_variables(network, os.environ) | {"HF_HOME": "/models"}
+    variables = hub.container_variables(network) | {"HF_HOME": "/models"}
     with _volume(engine, "/models") as models:
         options = ["--rm", "--pull=never", "--network=host", "--user=0", models]
         options += [f"--env={name}" for name in variables]

@@ -14,6 +14,7 @@ from pathlib import Path
 from vllm_images import debian, host_apt, paths, ui
 from vllm_images.engine import ARCH_NAMES, Engine, connect
 from vllm_images.network import Network
+from vllm_tools.spec.platform import SUITE
 from vllm_tools.spec.wheels import sha256
 
 REPOSITORY = "vllm-images-base"
@@ -72,7 +73,7 @@ def local_base(network: Network, refresh: bool = False, engine: Engine | None = 
 def _make(network: Network, archive: Path) -> str:
     variables = _mmdebstrap(network)
     with ui.step("Making the Debian 13 base"), debian.scratch_folder(archive.parent) as scratch:
-        (scratch / "debian.sources").write_text(debian.sources(network, debian.SUITE))
+        (scratch / "debian.sources").write_text(debian.sources(network, SUITE))
         (scratch / "apt.conf").write_text(debian.apt_settings(network, scratch))
         command = [
             "mmdebstrap",
@@ -83,7 +84,7 @@ def _make(network: Network, archive: Path) -> str:
             # With nothing of the host mounted inside, the scratch folder is always safe to delete.
             "--skip=chroot/mount,output/dev",
             f"--customize-hook={_FINISH}",
-            *(debian.SUITE, "root.tar", "debian.sources"),
+            *(SUITE, "root.tar", "debian.sources"),
         ]
         debian.run(command, scratch, TMPDIR=str(scratch), SOURCE_DATE_EPOCH=_EPOCH, **variables)
         return write_archive(scratch / "root.tar", archive)
@@ -96,7 +97,7 @@ def _mmdebstrap(network: Network) -> dict[str, str]:
         if not (tree / "usr/bin/mmdebstrap").exists():
             shutil.rmtree(tree, ignore_errors=True)
             with ui.step("Fetching mmdebstrap from Debian's packages"):
-                suite = host_apt.codename() or debian.SUITE
+                suite = host_apt.codename() or SUITE
                 debian.unpack(network, {suite: ["mmdebstrap"]}, tree, dependencies=True)
     modules = [*tree.glob("usr/share/perl/5.*"), *tree.glob("usr/lib/*/perl/5.*")]
     return {"PATH": f"{debian.SYSTEM_PATH}:{tree}/usr/bin", "PERL5LIB": ":".join(map(str, modules))}
@@ -115,7 +116,7 @@ def write_archive(root: Path, archive: Path) -> str:
         "config": {"Env": [f"PATH={debian.SYSTEM_PATH}"], "Cmd": ["bash"]},
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{sha256(root)}"]},
         # Buildah finds no cached layer on top of a base whose history has no date.
-        "history": [{"created": created, "created_by": f"mmdebstrap --variant=minbase {debian.SUITE}"}],
+        "history": [{"created": created, "created_by": f"mmdebstrap --variant=minbase {SUITE}"}],
     }
     tag = f"{REPOSITORY}:{hashlib.sha256(json.dumps(config).encode()).hexdigest()[:12]}"
     manifest = [{"Config": "config.json", "RepoTags": [tag], "Layers": ["layer.tar"]}]
@@ -151,7 +152,7 @@ def _lacks_security_fixes(archive: Path) -> bool:
         for entry in layer:
             if entry.name.endswith("etc/apt/sources.list.d/debian.sources"):
                 sources = (layer.extractfile(entry) or io.BytesIO()).read()
-                return f"Suites: {debian.SUITE}-security".encode() not in sources
+                return f"Suites: {SUITE}-security".encode() not in sources
     return False
 
 

@@ -17,7 +17,7 @@ from vllm_images.build.request import DEVICES, Request, bad_option
 from vllm_images.help_page import GroupedCommand
 from vllm_images.image_file import model as image_files
 from vllm_images.image_file.apply import apply
-from vllm_images.serve_container import START_SECONDS
+from vllm_images.serve.container import START_SECONDS
 from vllm_tools.image.verify.doctor.cli import TIMEOUT
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.options import OPTIONS

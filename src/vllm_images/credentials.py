@@ -7,6 +7,7 @@ import re
 import sys
 import tempfile
 from functools import lru_cache
+from pathlib import Path
 from urllib.parse import unquote
 
 from vllm_tools.spec import secrets
@@ -62,35 +63,12 @@ def netrc_text(logins: Logins) -> str:
     )
 
 
-def parse_netrc(text: str) -> Logins:
-    """Return the named machines only, because a `default` entry would send its password to every host."""
+def read_netrc(path: Path) -> Logins:
+    """The named machines only, because a `default` entry would send its password to every host."""
+    # Python's parser takes only a path, and trips over a BOM and over a comment that follows a blank line.
+    lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
-        file.write(text)
+        file.writelines(f"{line.decode()}\n" for line in [*lines, b""] if not line.lstrip().startswith(b"#"))
         file.flush()
         hosts = netrc.netrc(file.name).hosts
     return {host: (user, password) for host, (user, _, password) in hosts.items() if host != "default"}
-
-
-def read_netrc(content: bytes) -> Logins | int:
-    """The entries of a user's netrc file, or the number of the first line that cannot be parsed."""
-    # Python's parser trips over a comment that follows a blank line, so comments are emptied first.
-    lines = [
-        b"#" if line.lstrip().startswith(b"#") else line
-        for line in content.removeprefix(codecs.BOM_UTF8).splitlines()
-    ]
-
-    def attempt(count: int) -> Logins | str:
-        try:
-            return parse_netrc(
-                b"\n".join([*(line for line in lines[:count] if line != b"#"), b"\n"]).decode()
-            )
-        except netrc.NetrcParseError as error:
-            return error.msg
-        except UnicodeDecodeError:
-            return "not UTF-8"
-
-    result = attempt(len(lines))
-    if not isinstance(result, str):
-        return result
-    # The parser's message may quote a password, and its line number is often off by one or more.
-    return next(count for count in range(1, len(lines) + 1) if attempt(count) == result)

@@ -15,8 +15,8 @@ from vllm_images.credentials import redact
 from vllm_images.network import PROXY_VARIABLES, Network
 from vllm_tools.spec.advice import network_error
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.platform import SUITE
 
-SUITE = "trixie"
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 

@@ -1,20 +1,16 @@
-"""Run the doctor in any image that holds vLLM. Its code travels on stdin, so the engine may be remote."""
+"""Run the doctor in any image that holds vLLM."""
 
 import base64
 import io
 import zipfile
 from pathlib import Path
-from subprocess import CompletedProcess
 
 import vllm_tools
-from vllm_images import gpus, ui
-from vllm_images.engine import Engine, container_name, require_image
+from vllm_images import gpus, image_python, ui
+from vllm_images.engine import Engine, require_image
 from vllm_tools.image.verify.doctor.cli import TIMEOUT
-from vllm_tools.image.verify.doctor.report import COULD_NOT_CHECK, Report
-from vllm_tools.spec.errors import ToolError
+from vllm_tools.image.verify.doctor.report import Report
 
-INTERPRETERS = ("python3", "python")
-ENGINE_FAILED = 125
 START_ALLOWANCE = 60
 
 # Any Python can parse this, so an old one says what is wrong.
@@ -35,32 +31,25 @@ with tempfile.TemporaryDirectory() as folder:
 
 
 def doctor(engine: Engine, image: str, as_json: bool, gpu: bool, timeout: float = TIMEOUT) -> int:
-    """Print the report and return its exit code. When there is no report, raise a ToolError with exit code 2."""
-    try:
-        with ui.step(f"Examining {image}"):
-            report = examine(engine, image, gpu, timeout)
-    except ToolError as error:
-        raise ToolError(error.cause, error.fix, COULD_NOT_CHECK) from error
+    """Print the report and return its exit code."""
+    report = examine(engine, image, gpu, timeout)
     print(report.to_json() if as_json else report.to_table())
     return report.exit_code
 
 
 def examine(engine: Engine, image: str, gpu: bool, timeout: float = TIMEOUT) -> Report:
-    details = require_image(engine, image)
-    code = packed_tools()
-    attempts = []
-    for interpreter in INTERPRETERS:
-        done = _run(engine, details["Id"], interpreter, code, gpu, timeout)
-        if report := _report(done.stdout):
-            return report
-        if done.returncode == ENGINE_FAILED or (gpu and "nvidia-container" in done.stderr):
-            fix = "Install NVIDIA's container toolkit, or leave out --gpu." if gpu else "Check `docker info`."
-            raise ToolError(f"The engine could not start {image}: {_reason(done)}", fix)
-        attempts.append(f"  {interpreter}: {_reason(done)}")
-    raise ToolError(
-        "\n".join([f"The doctor could not run in {image}.", *attempts]),
-        "The image needs vLLM in a Python 3.10 or later on its PATH, built for this machine's architecture.",
-    )
+    with ui.step(f"Examining {image}"):
+        return image_python.ask(
+            engine,
+            image,
+            require_image(engine, image),
+            options=[gpus.flag(engine)] if gpu else [],
+            arguments=["-c", BOOTSTRAP, "--json", f"--timeout={timeout}", *(["--gpu"] if gpu else [])],
+            code=packed_tools(),
+            timeout=timeout + START_ALLOWANCE,
+            parse=_report,
+            needs="vLLM in a Python 3.10 or later",
+        )
 
 
 def packed_tools() -> str:
@@ -72,35 +61,9 @@ def packed_tools() -> str:
     return base64.b64encode(buffer.getvalue()).decode("ascii")
 
 
-def _run(
-    engine: Engine, image: str, interpreter: str, code: str, gpu: bool, timeout: float
-) -> CompletedProcess[str]:
-    options = ["--interactive", "--network=none", "--no-healthcheck", "--security-opt=no-new-privileges"]
-    arguments = ["-c", BOOTSTRAP, "--json", f"--timeout={timeout}"]
-    if gpu:
-        options.append(gpus.flag(engine))
-        arguments.append("--gpu")
-    with container_name(engine, "doctor") as name:
-        return engine.run(
-            *("run", f"--name={name}", *options, f"--entrypoint={interpreter}", image, *arguments),
-            check=False,
-            input=code,
-            timeout=timeout + START_ALLOWANCE,
-        )
-
-
 def _report(stdout: str) -> Report | None:
     """The report comes last; the image's own start-up code may have printed before it."""
     try:
         return Report.from_json(stdout[stdout.rfind("\n{\n") + 1 :])
     except (ValueError, KeyError, TypeError):
         return None
-
-
-def _reason(done: CompletedProcess[str]) -> str:
-    if "executable file not found" in done.stderr:
-        return "not on the image's PATH"
-    lines = [
-        line for line in done.stderr.splitlines() if line and not line.startswith(("fix: ", "Run '", "See '"))
-    ]
-    return lines[-1].removeprefix("error: ") if lines else f"ended with status {done.returncode}"

@@ -1,5 +1,7 @@
 """The Docker engine in use: the user's when one answers, otherwise the private one."""
 
+import csv
+import io
 import json
 import os
 import re
@@ -7,7 +9,7 @@ import shlex
 import shutil
 import subprocess
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -98,10 +100,32 @@ def container_name(engine: Engine, purpose: str) -> Iterator[str]:
         engine.run("rm", "--force", "--volumes", name, check=False, timeout=REMOVAL_SECONDS)
 
 
+def run_container(
+    engine: Engine,
+    purpose: str,
+    image: str,
+    options: Sequence[str],
+    command: Sequence[str],
+    input: str | None = None,
+    timeout: float | None = None,
+) -> subprocess.CompletedProcess[str]:
+    """Run it to its end, whatever its status."""
+    with container_name(engine, purpose) as name:
+        words = ("run", f"--name={name}", "--pull=never", *options, "--", image, *command)
+        return engine.run(*words, check=False, input=input, timeout=timeout)
+
+
 def look_into(engine: Engine, image: str, *command: str, mount: str = "") -> subprocess.CompletedProcess[str]:
     """Run one short command in the image, with no network."""
-    options = ["--rm", "--pull=never", "--network=none", *filter(None, [mount]), f"--entrypoint={command[0]}"]
-    return engine.run("run", *options, "--", image, *command[1:], check=False)
+    options = ["--network=none", *filter(None, [mount]), f"--entrypoint={command[0]}"]
+    return run_container(engine, "look", image, options, command[1:])
+
+
+def fields(*words: str) -> str:
+    """Docker reads a mount, an output or a cache as a CSV record, so a path may hold commas, colons and quotes."""
+    record = io.StringIO()
+    csv.writer(record).writerow(words)
+    return record.getvalue().removesuffix("\r\n")
 
 
 def _from_podman(info: dict[str, Any]) -> dict[str, Any]:

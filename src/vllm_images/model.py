@@ -28,8 +28,6 @@ from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.options import HUB_VARIABLES
 from vllm_tools.spec.wheels import sha256
 
-# The answer for each endpoint, model and token. Locking and building both need it, and should ask and warn once.
-_rejected: dict[tuple[str | None, str, str | None], bool] = {}
 # A build may make its recipe several times.
 _contexts: dict[str, Path] = {}
 
@@ -99,37 +97,24 @@ def named(text: str, args: list[str], include: list[str], beside: Path = Path())
     return Model(text, references.changed(args, partial(_in_image, None, beside)), include)
 
 
-def token(model: str, network: Network) -> str | None:
-    """The user's token, unless the Hub rejects it: an expired one would be refused for a public model too."""
-    name, secret = split_name(model)[0], hub.container_variables(network, os.environ).get("HF_TOKEN")
-    if (key := (os.environ.get("HF_ENDPOINT"), name, secret)) not in _rejected:
-        _rejected[key] = hub.token_is_rejected(name, network, os.environ)
-        if _rejected[key]:
-            ui.warn(f"the Hub rejects your token, so {name} is requested without it. {hub.RENEW_TOKEN}")
-    return None if _rejected[key] else secret
-
-
-def _prepare_client(name: str, network: Network) -> str | None:
+def _token(name: str, network: Network) -> str | None:
     if redact(endpoint := os.environ.get("HF_ENDPOINT", "")) != endpoint:
         raise ToolError(
             "HF_ENDPOINT holds credentials.",
             "Take them out, and give the mirror's token as HF_TOKEN.",
             code="credentials-in-argument",
         )
-    if problem := hub.why_unavailable(name, network, os.environ):
+    token, problem = hub.access(name, network)
+    if problem:
         raise ToolError(problem.cause, problem.fix, code="bad-model")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if network.ca_file:
-        os.environ.setdefault("SSL_CERT_FILE", str(network.ca_file))
-    return token(name, network)
+    return token
 
 
 def resolved(model: Model, network: Network) -> Model:
     """A Hub model gets its lock, so that a cached download is never taken for a branch that has moved."""
     if model.folder or model.locked:
         return model
-    want, secret = model.wanted, _prepare_client(model.served_name, network)
+    want, secret = model.wanted, _token(model.served_name, network)
     with ui.step(f"Locking {model.name}"):
         return replace(model, locked=hub_client.resolve(model.name, want, secret))
 
@@ -199,7 +184,7 @@ def fetch(model: Model, network: Network, folder: Path) -> None:
         if not name.startswith(".cache/") and (name not in hashes or sha256(path) != hashes[name]):
             path.unlink()
     missing = [name for name in hashes if not (folder / name).exists()]
-    secret = _prepare_client(model.locked.name, network) if missing else None
+    secret = _token(model.locked.name, network) if missing else None
     with ui.step(f"Downloading {len(missing)} of {len(hashes)} files of {model.locked.name}"):
         for name in missing:
             hub_client.download(model.locked, name, folder, secret)

@@ -9,16 +9,16 @@ import subprocess
 import sys
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from functools import cache
 from ipaddress import ip_address
+from netrc import NetrcParseError
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import httpx
 from pip._internal.models.index import PyPI
 
-from vllm_images import host_apt, paths, ui
-from vllm_images.credentials import Logins, netrc_text, parse_netrc, read_netrc, redact, split_login
+from vllm_images import host_apt, paths, state, ui
+from vllm_images.credentials import Logins, netrc_text, read_netrc, redact, split_login
 from vllm_tools.common.download import Downloader
 from vllm_tools.spec import secrets
 from vllm_tools.spec.advice import classify, network_error
@@ -44,7 +44,7 @@ class Network:
     debian_mirror: str | None = None
     debian_security_mirror: str | None = None
     ca_file: Path | None = None
-    netrc: str = field(default="", repr=False)
+    logins: Logins = field(default_factory=dict, repr=False)
     proxy_variables: list[str] = field(default_factory=list)
 
     @property
@@ -52,8 +52,8 @@ class Network:
         return self.pypi_index or PyPI.simple_url
 
     @property
-    def logins(self) -> Logins:
-        return parse_netrc(self.netrc)
+    def netrc(self) -> str:
+        return netrc_text(self.logins)
 
     @property
     def loopback_proxies(self) -> list[str]:
@@ -107,7 +107,7 @@ def host_network() -> Network:
         if url:
             require_http(url, variable)
             clean[variable] = split_login(url)[0].rstrip("/")
-            logins |= _url_login(url)
+            logins |= url_login(url)
     proxy_variables = [name for name in PROXY_VARIABLES if os.environ.get(name)]
     for name in _proxies(proxy_variables):
         _require_encoded_login(os.environ[name], name)
@@ -116,14 +116,9 @@ def host_network() -> Network:
         debian_mirror=clean.get("DEBIAN_MIRROR"),
         debian_security_mirror=clean.get("DEBIAN_SECURITY_MIRROR"),
         ca_file=_ca_file(pip.get("cert")),
-        netrc=netrc_text(logins),
+        logins=logins,
         proxy_variables=proxy_variables,
     )
-
-
-def split_credentials(url: str) -> tuple[str, str]:
-    """The URL without its login, and that login as a netrc line with its line end ("" if it has none)."""
-    return split_login(url)[0], netrc_text(_url_login(url))
 
 
 def on_loopback(url: str) -> bool:
@@ -205,7 +200,7 @@ def require_http(url: str, variable: str) -> None:
         )
 
 
-def _url_login(url: str) -> Logins:
+def url_login(url: str) -> Logins:
     address, login = split_login(url)
     user, _, password = login.partition(":")
     host = urlsplit(address).hostname
@@ -214,24 +209,21 @@ def _url_login(url: str) -> Logins:
 
 def _read_netrc(path: Path) -> Logins:
     try:
-        found = read_netrc(path.read_bytes())
+        return read_netrc(path)
     except FileNotFoundError:
         return {}
     except OSError as error:
-        _skip_netrc(f"{path} cannot be read ({error.strerror})")
-        return {}
-    if isinstance(found, int):
-        _skip_netrc(f"{path}, line {found}, is not valid netrc syntax")
-        return {}
-    return found
-
-
-@cache
-def _skip_netrc(problem: str) -> None:
-    """Warn once, although one command reads the host's settings several times."""
-    ui.warn(
-        f"{problem}, so none of the file's credentials are used. Correct it, or set NETRC to another file."
+        problem = f"cannot be read ({error.strerror})"
+    except UnicodeDecodeError:
+        problem = "is not UTF-8 text"
+    except NetrcParseError:  # Its message may quote a password.
+        problem = (
+            "has an entry that is not `machine HOST login USER password WORD`, with quotes around any space"
+        )
+    ui.warn_once(
+        f"{path} {problem}, so none of its credentials are used. Correct it, or set NETRC to another file."
     )
+    return {}
 
 
 def _ca_file(pip_cert: str | None) -> Path | None:
@@ -260,9 +252,5 @@ def shared_bundle(*files: Path) -> Path:
     content = b"\n".join(dict.fromkeys(found)) + b"\n"
     bundle = paths.state_dir() / "ca" / f"{hashlib.sha256(content).hexdigest()[:16]}.pem"
     if not bundle.is_file() or bundle.read_bytes() != content:
-        bundle.parent.mkdir(parents=True, exist_ok=True)
-        draft = bundle.with_suffix(f".{os.getpid()}")
-        draft.write_bytes(content)
-        draft.chmod(0o644)
-        draft.replace(bundle)
+        state.put(bundle, content)
     return bundle

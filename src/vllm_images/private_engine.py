@@ -17,6 +17,7 @@ from pathlib import Path
 from vllm_images import debian, host_apt, network, paths, ui
 from vllm_images.credentials import redact
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.platform import SUITE
 
 LABEL = "vllm-images.private=true"
 # A socket's path may have 107 bytes, which a state folder of the user's choice can exceed.
@@ -109,8 +110,8 @@ class PrivateEngine:
     def _fetch_programs(self) -> None:
         with debian.locked(self.programs.parent):
             if not self.programs.exists():
-                packages = {debian.SUITE: _PACKAGES}
-                suite = host_apt.codename() or debian.SUITE
+                packages = {SUITE: _PACKAGES}
+                suite = host_apt.codename() or SUITE
                 packages[suite] = packages.get(suite, []) + _HOST_PACKAGES
                 with ui.step("Fetching Docker from Debian's packages"):
                     debian.unpack(network.host_network(), packages, self.programs)

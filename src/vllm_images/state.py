@@ -1,9 +1,11 @@
-"""The one-line files in the state folder, which carry a choice from one build to the next."""
+"""The files in the state folder. Those of one line carry a choice from one build to the next."""
 
 import os
 import re
+import shutil
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from vllm_images import paths, ui
 
@@ -22,15 +24,23 @@ def recall(name: str, pattern: str) -> str | None:
     return None
 
 
-def remember(name: str, line: str) -> None:
-    file = paths.state_dir() / name
+def put(file: Path, content: bytes | Path) -> None:
+    """Write or copy a file of the state folder in one step, because another run may be reading it."""
+    draft = paths.state_dir() / f".draft-{os.getpid()}"
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{name}.{os.getpid()}")
     try:
-        draft.write_text(line)
+        if isinstance(content, Path):
+            shutil.copy2(content, draft)
+        else:
+            draft.write_bytes(content)
+            draft.chmod(0o644)
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def remember(name: str, line: str) -> None:
+    put(paths.state_dir() / name, line.encode())
 
 
 def refresh_stamp(renew: bool, save: bool = True) -> str | None:

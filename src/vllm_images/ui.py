@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from rich.console import Console
 from rich.text import Text
@@ -18,6 +19,15 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     console.print(f"warning: {redact(message)}", style="yellow")
+
+
+# For the host's settings, which one command reads several times.
+warn_once = cache(warn)
+
+
+def printable(text: str) -> str:
+    """An image's text must not steer the terminal."""
+    return "".join(character if character.isprintable() else "\ufffd" for character in text)
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import tempfile
 import time
 import uuid
@@ -12,12 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vllm_images import hub, serve, serve_checks, ui
 from vllm_images import model as models
-from vllm_images.credentials import redact
-from vllm_images.engine import Engine, container_name, image_size, labels_of, look_into
+from vllm_images import serve, ui
+from vllm_images.engine import Engine, image_size, labels_of, look_into, require_image
 from vllm_images.network import host_network
-from vllm_images.serve_plan import Plan
+from vllm_images.serve import checks
+from vllm_images.serve.plan import Plan
 from vllm_tools.image.start import fast as fast_start
 from vllm_tools.image.start import warm as in_image
 from vllm_tools.spec.errors import ToolError
@@ -46,7 +45,7 @@ def _plan(engine: Engine, image: str, details: dict[str, Any], vllm_args: Sequen
             "Warm the image that it is built from, or one that is built from it.",
             code="bad-option",
         )
-    serve_checks.labels_fit(image, labels, device)
+    checks.image_fits(engine, image, device)
     words, held = list(vllm_args), models.in_details(details)
     if words and not words[0].startswith("-"):
         model = words.pop(0)
@@ -59,7 +58,7 @@ def _plan(engine: Engine, image: str, details: dict[str, Any], vllm_args: Sequen
             code="bad-option",
         )
     if device == "cuda":
-        serve_checks.engine_fits(engine, device)
+        checks.engine_fits(engine, device)
     return serve.with_model(Plan(engine, host_network(), image, model, words, device))
 
 
@@ -67,29 +66,18 @@ def _network(plan: Plan) -> list[str]:
     """A GPU's first start may download kernels, and any start a model that is not at hand."""
     if plan.device == "cpu" and (plan.held or plan.offline or os.path.exists(plan.model)):
         return ["--network=none"]
-    on_host = plan.on_host_network or hub.needs_loopback(plan.network, os.environ)
-    return ["--network=host"] if on_host else []
+    return plan.download_network()
 
 
 def _serve_once(plan: Plan, layer: Path) -> None:
     docker, model = plan.container()
     command = [in_image.PROGRAM, *model, *plan.kv_cache(), *plan.vllm_args]
-    engine = replace(plan.engine, env=plan.engine.env | plan.variables())
     options = [*docker, *_network(plan), "--no-healthcheck", "--entrypoint=python"]
-    with container_name(engine, "warm") as name:
-        engine.run("create", f"--name={name}", *options, "--", plan.image, *command)
-        attach = engine.command("start", "--attach", name)
-        with subprocess.Popen(
-            attach,
-            env=engine.env,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        ) as attached:
+    with plan.created("warm", [*options, "--", plan.image, *command]) as server:
+        with server.start_attached() as attached:
             try:
                 for line in attached.stdout or ():
-                    ui.say(redact(line.rstrip("\n")))
+                    ui.say(line.rstrip("\n"))
             except BaseException:
                 attached.kill()
                 raise
@@ -99,7 +87,7 @@ def _serve_once(plan: Plan, layer: Path) -> None:
                 "Fix the error above. vLLM's arguments go after `--`, as in `-- --max-model-len 2048`.",
                 code="warm-failed",
             )
-        engine.run("cp", f"{name}:{in_image.LAYER}", str(layer))
+        plan.engine.run("cp", f"{server.name}:{in_image.LAYER}", str(layer))
 
 
 @contextmanager
@@ -133,8 +121,7 @@ def _add_layer(plan: Plan, base: str, arch: str, context: Path, tag: str, label:
 
 def warm(engine: Engine, image: str, tag: str, vllm_args: Sequence[str] = ()) -> None:
     started = time.monotonic()
-    if not (details := engine.inspect_image(image)):
-        raise ToolError(f"The engine has no image {image}.", "Build or pull it first.", code="bad-option")
+    details = require_image(engine, image)
     plan = _plan(engine, image, details, vllm_args)
     size = image_size(engine, image)
     with _pinned(engine, image, tag) as base, tempfile.TemporaryDirectory() as scratch:

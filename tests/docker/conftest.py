@@ -162,7 +162,7 @@ session_containers = pytest.fixture(_containers, name="session_containers", scop
 def hub_options():
     """SDK options for a container that downloads a model. They use `mounts`, and leave `volumes` free."""
     host = network.host_network()
-    options = {"network_mode": "host", "environment": hub.container_variables(host, os.environ), "mounts": []}
+    options = {"network_mode": "host", "environment": hub.container_variables(host), "mounts": []}
     if host.ca_file:
         bundle = str(network.shared_bundle(host.ca_file))
         options["mounts"].append(docker.types.Mount(hub.CA_IN_CONTAINER, bundle, "bind", read_only=True))

@@ -9,7 +9,8 @@ import pytest
 from support import builds, manifests
 from support.command import vllm_images
 from vllm_images.acceptance import checks
-from vllm_images.acceptance.server import Failed, prepare_pod
+from vllm_images.acceptance.checks import Failed
+from vllm_images.acceptance.pod import prepare_pod
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from support.command import vllm_images
 from support.launcher import SITE
 from vllm_images.doctor import doctor
 from vllm_tools.spec.errors import ToolError
@@ -185,15 +186,13 @@ ENTRYPOINT ["false"]
 @pytest.mark.parametrize(
     ("path", "reason"), [("/usr/bin", "python3: vLLM is not installed"), ("/none", "python3: not on the")]
 )
-def test_an_image_without_vllm_cannot_be_checked(containers, engine, client, image, path, reason):
+def test_an_image_without_vllm_cannot_be_checked(containers, client, image, path, reason):
     other = containers.derive(image, f"ENV PATH={path}")
-    with pytest.raises(ToolError, match=reason) as caught:
-        doctor(engine, other, as_json=False, gpu=False)
-    assert caught.value.exit_code == 2
+    done = vllm_images("doctor", other)
+    assert (done.returncode, reason in done.stderr) == (2, True), done.stderr
     assert client.containers.list(all=True, filters={"ancestor": other}) == []
 
 
 def test_an_unknown_image_is_not_pulled(engine):
-    with pytest.raises(ToolError, match="no image named") as caught:
+    with pytest.raises(ToolError, match="no image named"):
         doctor(engine, "vllm-images-test-absent", as_json=False, gpu=False)
-    assert caught.value.exit_code == 2

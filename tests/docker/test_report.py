@@ -77,7 +77,7 @@ def test_the_report_agrees_with_the_image(engine, containers, image, tmp_path, c
 @pytest.mark.cpu
 def test_an_image_without_python_is_refused(engine, containers, image, tmp_path):
     empty = containers.derive(image, "FROM scratch\nCOPY note /", {"note": "no Python here"})
-    with pytest.raises(ToolError, match="it has no `python` or `python3`"):
+    with pytest.raises(ToolError, match="python3: not on the image's PATH"):
         report(engine, empty, tmp_path)
     assert engine.run("ps", "--all", "--quiet", f"--filter=ancestor={empty}").stdout == ""
 

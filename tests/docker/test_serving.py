@@ -12,7 +12,7 @@ from support import serving
 from support.containers import wait_for
 from support.serving import MODEL
 from vllm_images.acceptance import checks
-from vllm_images.acceptance.server import Server
+from vllm_images.serve.container import Server
 
 pytestmark = pytest.mark.cpu
 

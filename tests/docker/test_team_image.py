@@ -100,6 +100,7 @@ def test_diff_names_the_additions_and_the_few_layers_to_pull(stock, ours, engine
     assert "NOTE" in done.stdout
     late = layers.layers(engine, ours)[found["shared_layers"] :]
     assert found["pull_bytes"] == sum(layer.size for layer in late) < 50e6
+    assert any("docopt" in (layer["packages"] or []) for layer in found["pulled"])
     assert not any(re.search("/step/install (?!debian )", layer.step) for layer in late)
     assert "| six | - | 1.17.0 |" in vllm_images("diff", stock, ours, "--markdown").stdout
     assert [vllm_images("diff", ours, other).returncode for other in (ours, "vllm-images-test-absent")] == [

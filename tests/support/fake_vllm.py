@@ -94,7 +94,7 @@ def populate(folder):
 def pointed_at(root):
     """A command whose index, with a login, serves root/index, and whose folders are all under `root`."""
     with serve_index(root / "index", auth=("user", "secret")) as url, pytest.MonkeyPatch.context() as patch:
-        network = Network(pypi_index=url, netrc="machine 127.0.0.1 login user password secret\n")
+        network = Network(pypi_index=url, logins={"127.0.0.1": ("user", "secret")})
         for module in ("lock", "image_file.lock", "image_file.apply"):
             patch.setattr(f"vllm_images.{module}.host_network", lambda: network)
         # The miniature's first lock must not start from the real releases' pins and hashes.

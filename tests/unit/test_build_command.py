@@ -128,7 +128,7 @@ def test_the_probe_is_fooled_by_neither_a_login_page_nor_silence(monkeypatch):
         socket.create_server(("127.0.0.1", 0)) as silent,
     ):
         quiet = f"http://127.0.0.1:{silent.getsockname()[1]}/a.whl"
-        problems = probe(Network(), [f"{portal.url}/a.whl", f"{portal.url}/torch/", quiet])
+        problems, _ = probe(Network(), [f"{portal.url}/a.whl", f"{portal.url}/torch/", quiet])
     assert [problem.split(": ")[1] for problem in problems] == [
         "its answer is not a wheel",
         "it lists no wheel",

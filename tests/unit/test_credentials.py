@@ -14,7 +14,7 @@ from vllm_images.build.recipe import make_recipe
 from vllm_images.build.request import Request
 from vllm_images.credentials import redact, split_login
 from vllm_images.model import Model
-from vllm_images.network import Network, host_network, split_credentials
+from vllm_images.network import Network, host_network, url_login
 from vllm_images.report.inventory import assemble
 from vllm_tools.spec.errors import ToolError
 
@@ -83,9 +83,10 @@ def test_a_password_that_would_be_read_as_a_host_is_refused(monkeypatch, variabl
 
 
 @pytest.mark.parametrize("password", PASSWORDS)
-def test_the_hubs_address_does_not_give_its_password_away(password):
+def test_the_hubs_address_does_not_give_its_password_away(monkeypatch, password):
+    monkeypatch.setenv("HF_ENDPOINT", f"http://me:{password}@127.0.0.1:9")
     try:
-        problem = hub.why_unavailable("a/b", Network(), {"HF_ENDPOINT": f"http://me:{password}@127.0.0.1:9"})
+        problem = hub.access("a/b", Network()).problem
     except ToolError as error:
         problem = error
     assert problem
@@ -134,8 +135,8 @@ def test_a_junit_file_holds_no_secret_of_the_commands_arguments_or_environment(m
 
 def test_a_report_holds_no_secret_of_a_layers_command():
     history = [{"Size": "1", "CreatedBy": "RUN DB_PASS=Zq1 hf download --token Xv2 a/b", "Comment": ""}]
-    found = {"lock": "", "loose": {}, "packages": [], "distro": "", "distro_version": ""}
-    (layer,) = assemble("image", "id", history, found).layers
+    found = {"locks": {}, "record": "", "loose": {}, "packages": [], "distro": "", "distro_version": ""}
+    (layer,) = assemble("image", {}, history, found).layers
     assert layer.command == "RUN DB_PASS=*** hf download --token *** a/b"
 
 
@@ -165,10 +166,7 @@ def test_text_without_credentials_is_left_alone(text):
 
 def test_an_at_sign_in_the_path_is_not_a_login():
     assert split_login("http://nexus:8081/feed@Local/simple") == ("http://nexus:8081/feed@Local/simple", "")
-    assert split_credentials("https://me:pw@example.com/feed@Local/simple") == (
-        "https://example.com/feed@Local/simple",
-        "machine example.com login me password pw\n",
-    )
+    assert url_login("https://me:pw@example.com/feed@Local/simple") == {"example.com": ("me", "pw")}
 
 
 @pytest.mark.parametrize(
@@ -189,19 +187,22 @@ def test_a_netrc_that_other_tools_read_is_used(tmp_path, capsys, content):
 
 
 @pytest.mark.parametrize(
-    ("content", "line"),
+    ("content", "cause"),
     [
-        (b"# mail\n\nmachine a login b password c # remark\n" + ENTRY + b" port 25\n" + ENTRY, 4),
-        (b"machine a\nlogin b\npassword two Zq1Xv2\n", 3),
-        (ENTRY + b"\n" + ENTRY + b"\xe9\n", 2),
-        (ENTRY + b"\nmachine", 2),
+        (
+            b"# mail\n\nmachine a login b password c # remark\n" + ENTRY + b" port 25\n" + ENTRY,
+            "has an entry",
+        ),
+        (b"machine a\nlogin b\npassword two Zq1Xv2\n", "has an entry"),
+        (ENTRY + b"\n" + ENTRY + b"\xe9\n", "is not UTF-8"),
+        (ENTRY + b"\nmachine", "has an entry"),
     ],
     ids=["unknown keyword", "unquoted space", "Latin-1 password", "cut short"],
 )
-def test_a_netrc_that_cannot_be_parsed_gets_one_warning_with_its_line(tmp_path, content, line):
+def test_a_netrc_that_cannot_be_parsed_gets_one_warning(tmp_path, content, cause):
     (tmp_path / "netrc").write_bytes(content)
     said = printed("--sources=upstream") + printed("--sources=upstream")
-    assert said.count(f"warning: {tmp_path}/netrc, line {line}, ") == 1
+    assert said.count(f"warning: {tmp_path}/netrc {cause}") == 1
     assert said.count("docker buildx build") == 2
     assert hidden(said)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import vllm_tools
-from vllm_images import doctor
+from vllm_images import doctor, image_python
 from vllm_tools.image.verify.doctor import cli
 from vllm_tools.image.verify.doctor.report import Report
 from vllm_tools.spec.findings import Finding
@@ -65,7 +65,7 @@ def test_the_sent_code_runs_by_itself_and_says_when_there_is_no_vllm(tmp_path):
         text=True,
     )
     assert (done.returncode, done.stdout) == (2, "")
-    assert doctor._reason(done).startswith("vLLM is not installed for ")
+    assert image_python.reason(done).startswith("vLLM is not installed for ")
     assert not list(tmp_path.iterdir())
 
 

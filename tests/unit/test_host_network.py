@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from support.containers import free_port
 from support.loopback import answering
 from vllm_images import debian, host_apt, network
-from vllm_images.network import Network, explain, host_network, split_credentials
+from vllm_images.network import Network, explain, host_network
 from vllm_tools.spec.errors import ToolError
 
 needs_apt = pytest.mark.skipif(not shutil.which("apt-get"), reason="needs apt")
@@ -91,14 +91,6 @@ def test_a_mirror_that_is_not_http_is_refused_without_its_password(monkeypatch, 
     with pytest.raises(ToolError, match="Set PYPI_INDEX") as caught:
         host_network()
     assert "s3cret" not in str(caught.value)
-
-
-def test_split_credentials():
-    assert split_credentials("https://example.com/a@b") == ("https://example.com/a@b", "")
-    assert split_credentials("https://me:p%40ss@example.com:8443/x") == (
-        "https://example.com:8443/x",
-        "machine example.com login me password p@ss\n",
-    )
 
 
 def test_logins_leave_the_urls_and_go_only_to_their_own_host(monkeypatch, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 from support import tiny_model
 from support.command import fails, succeeds, vllm_images
 from support.tiny_model import NAME
-from vllm_images import model
+from vllm_images.hub import access
 from vllm_images.image_file import model as image_files
 from vllm_images.image_file import model_table
 from vllm_images.network import Network
@@ -55,9 +55,9 @@ def test_an_expired_token_does_not_stop_a_public_model(hub):
 def test_the_hub_is_asked_about_a_token_once(hub, monkeypatch, capsys, given, used):
     for name, value in (hub.environment | {"HF_TOKEN": given}).items():
         monkeypatch.setenv(name, value)
-    assert model.token(NAME, Network()) == used
+    assert access(NAME, Network()) == (used, None)
     hub.asked.clear()
-    assert model.token(f"{NAME}@main", Network()) == used
+    assert access(NAME, Network()) == (used, None)
     assert not hub.asked
     assert capsys.readouterr().err.count("rejects your token") == (0 if used else 1)
 

@@ -67,7 +67,7 @@ FILES = {
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory):
+def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("root").resolve()
     for name, content in FILES.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -75,12 +75,17 @@ def found(tmp_path_factory):
     (root / "lib").symlink_to("usr/lib")
     (root / "usr/lib/link").symlink_to("../../opt/data/deep/er/weights")
     os.link(root / "opt/data/deep/er/weights", root / "opt/data/deep/er/same")
+    return root
+
+
+@pytest.fixture(scope="module")
+def found(root):
     return json.loads(json.dumps(collect.collect(str(root))).replace(str(root), ""))
 
 
 @pytest.fixture(scope="module")
 def inventory(found):
-    return assemble("demo:1", "sha256:" + ONE, HISTORY, found)
+    return assemble("demo:1", {"Id": "sha256:" + ONE}, HISTORY, found)
 
 
 def test_each_byte_is_counted_once_for_its_owner(inventory):
@@ -90,6 +95,12 @@ def test_each_byte_is_counted_once_for_its_owner(inventory):
     assert inventory.file_bytes == sum(len(text) for name, text in FILES.items() if name != "proc/kcore")
     assert [item.name for item in inventory.of_kind("debian")] == ["libstdc++6"]
     assert "inner" not in [item.name for item in inventory.of_kind("python")]
+
+
+def test_without_sizes_only_installed_packages_are_listed(root):
+    listed = {each["name"] for each in collect.collect(str(root), sizes=False)["packages"]}
+    assert {"Foo_Bar", "foo-bar", "many", "libstdc++6"} <= listed
+    assert "inner" not in listed
 
 
 def test_layers_are_oldest_first_without_arguments_or_logins(inventory):
@@ -187,7 +198,7 @@ def test_report_tries_the_next_interpreter_and_writes_both_files(found, tmp_path
     written = sorted(path.name for path in (tmp_path / "new folder").iterdir())
     assert written == ["example.com-5000-a-b-1.cdx.json", "example.com-5000-a-b-1.html"]
     *_, last_run = (call for call in engine.calls if call[0] == "run")
-    assert {"--network=none", "--read-only", "--pull=never", "--entrypoint=python3"} <= set(last_run)
+    assert {"--network=none", "--read-only", "--pull=never", "--entrypoint=python"} <= set(last_run)
 
 
 def test_missing_system_packages_are_said_everywhere(found, tmp_path, capsys):
@@ -205,16 +216,16 @@ def test_missing_system_packages_are_said_everywhere(found, tmp_path, capsys):
     ("image", "answers", "message"),
     [
         ("absent", [], "no image named absent"),
-        ("a", [NOT_FOUND] * 3, "it has no `python` or `python3`"),
+        ("a", [NOT_FOUND] * 3, "python3: not on the image's PATH"),
         ("a", [(1, "", "exec /usr/bin/python: exec format error")], "built for arm64"),
         (
             "a",
             [NOT_FOUND, (1, "", "Traceback\nSyntaxError: x"), NOT_FOUND],
-            "`python3` exited with 1: SyntaxE",
+            "python: SyntaxE",
         ),
-        ("a", [(125, "", "docker: disk full\nSee --help")] * 3, "exited with 125: docker: disk full"),
+        ("a", [(125, "", "docker: disk full\nSee --help")] * 3, "could not start a: docker: disk full"),
         ("a", [(127, "", "error while loading shared libraries: libpython")] * 3, "libraries: libpython"),
-        ("a", [(0, "hello", "")] * 3, "exited with 0: no report"),
+        ("a", [(0, "hello", "")] * 3, "status 0 and no result"),
     ],
 )
 def test_what_cannot_be_reported_is_said(tmp_path, image, answers, message):

@@ -11,15 +11,18 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from huggingface_hub import constants
 
 from support.containers import free_port
 from support.loopback import answering
 from support.scripted_docker import scripted_docker
 from support.self_signed import write_certificate
-from vllm_images import serve, serve_checks, serve_plan
+from vllm_images import serve
 from vllm_images.model import Model
 from vllm_images.network import Network
-from vllm_images.serve_plan import Plan
+from vllm_images.serve import checks
+from vllm_images.serve.plan import Plan
+from vllm_tools.image.start.system import System
 from vllm_tools.spec.errors import ToolError
 
 GIB = 1 << 30
@@ -30,14 +33,15 @@ def bare_host(monkeypatch, tmp_path):
     for name in list(os.environ):
         if name.startswith(("HF_", "HUGGING_", "VLLM_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.setattr(constants, "HF_STORED_TOKENS_PATH", str(tmp_path / "stored_tokens"))
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(serve, "host_network", Network)
 
 
 def engine(private=False, env=None, cached=False, labels=None, **info):
-    def run(*args, check=True):
+    def run(*args, **_):
         return CompletedProcess(args, int(args[0] == "run" and not cached), "an-image\n")
 
     return SimpleNamespace(
@@ -82,7 +86,7 @@ def test_the_port_is_opened_on_the_chosen_address_only():
 
 
 def test_memory_is_sized_from_the_engine_and_what_is_free(monkeypatch):
-    monkeypatch.setattr(serve_plan.System, "memory", lambda _: (16 * GIB, 4 * GIB))
+    monkeypatch.setattr(System, "memory", lambda _: (16 * GIB, 4 * GIB))
     here = {"KernelVersion": os.uname().release}
     assert plan(**here).create_arguments()[-2:] == ["--kv-cache-memory-bytes", "1024M"]
     assert plan(KernelVersion="a virtual machine's").create_arguments()[-1] == "2048M"
@@ -130,6 +134,12 @@ def test_secrets_go_by_name_and_host_paths_stay_behind(monkeypatch, tmp_path):
     )
     assert "s3cret" not in shlex.join(planned.create_arguments()) + planned.curl(chat=True)
     assert planned.curl(chat=True).endswith('Bearer $VLLM_API_KEY"')
+
+
+def test_a_token_file_that_is_not_text_gets_a_warning(tmp_path, capsys):
+    (tmp_path / "token").write_text("s3cret-token", encoding="utf-16")
+    assert "HF_TOKEN" not in plan().variables()
+    assert "your Hub token cannot be read" in capsys.readouterr().err
 
 
 def test_an_empty_key_is_refused_before_the_build(monkeypatch):
@@ -225,12 +235,14 @@ def test_a_busy_port_is_refused():
     [
         ({}, "Cannot reach"),
         ({"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE"),
-        ({"HF_TOKEN": "a\nb"}, "Correct HF_TOKEN"),
+        ({"HF_TOKEN": "a b"}, "Correct HF_TOKEN"),
     ],
 )
 def test_without_the_hub_only_a_cached_model_passes(monkeypatch, variables, message):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
+    # The client reads this variable only when it is imported.
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", "HF_HUB_OFFLINE" in variables)
     preflight(cached=True)
     with pytest.raises(ToolError, match=message):
         preflight(cached=False)
@@ -246,7 +258,7 @@ def test_without_the_hub_only_a_cached_model_passes(monkeypatch, variables, mess
 )
 def test_the_wrong_image_is_refused(labels, message):
     with pytest.raises(ToolError, match=message):
-        serve_checks.image_fits(engine(labels=labels), "img", "cpu")
+        checks.image_fits(engine(labels=labels), "img", "cpu")
 
 
 def test_the_addresses_for_builds_do_not_reach_the_server(monkeypatch):
@@ -257,9 +269,7 @@ def test_the_addresses_for_builds_do_not_reach_the_server(monkeypatch):
 
 def test_an_engine_that_a_context_puts_elsewhere_is_refused(tmp_path):
     with pytest.raises(ToolError, match=r"on far\.example,"):
-        serve_checks.engine_fits(
-            scripted_docker(tmp_path, {"context inspect": "ssh://me@far.example"}), "cpu"
-        )
+        checks.engine_fits(scripted_docker(tmp_path, {"context inspect": "ssh://me@far.example"}), "cpu")
 
 
 @pytest.mark.parametrize("variable", ["https_proxy", "HF_ENDPOINT"])
@@ -267,10 +277,10 @@ def test_a_proxy_or_hub_on_loopback_takes_the_server_off_the_bridge(monkeypatch,
     monkeypatch.setenv("https_proxy", "http://proxy.example:3128")
     monkeypatch.setenv("HF_ENDPOINT", "https://hub.example")
     behind = {"network": Network(proxy_variables=["https_proxy"])}
-    assert not serve_checks.reach_loopback(plan(**behind)).on_host_network
+    assert not checks.reach_loopback(plan(**behind)).on_host_network
 
     monkeypatch.setenv(variable, "http://localhost:3128")
-    moved = serve_checks.reach_loopback(plan(**behind))
+    moved = checks.reach_loopback(plan(**behind))
     assert "--network=host -- img a/b --host 127.0.0.1 --port 8123" in shlex.join(moved.create_arguments())
     assert moved.variables()["VLLM_HOST_IP"] == "127.0.0.1"
     for unable in (
@@ -279,7 +289,7 @@ def test_a_proxy_or_hub_on_loopback_takes_the_server_off_the_bridge(monkeypatch,
         replace(plan(**behind), port=80),
     ):
         capsys.readouterr()
-        assert not serve_checks.reach_loopback(unable).on_host_network
+        assert not checks.reach_loopback(unable).on_host_network
         assert f"loopback ({variable})" in capsys.readouterr().err
 
 

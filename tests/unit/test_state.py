@@ -50,7 +50,7 @@ def test_only_a_lasting_refusal_is_kept(monkeypatch, folder, status, kept):
 
 
 def test_printing_changes_no_later_build(monkeypatch, folder, capsys):
-    monkeypatch.setattr(sources, "_probe", lambda *_: ([], False))
+    monkeypatch.setattr(sources, "probe", lambda *_: ([], False))
     build.print_commands(Request(sources="auto", refresh=True, platform="linux/amd64"))
     command = capsys.readouterr().out
     assert "SOURCES=upstream" in command
@@ -70,7 +70,7 @@ def test_a_refresh_is_kept_for_later_builds():
 
 @DAMAGE
 def test_a_damaged_choice_is_made_again(monkeypatch, folder, capsys, damage):
-    monkeypatch.setattr(sources, "_probe", lambda *_: ([], False))
+    monkeypatch.setattr(sources, "probe", lambda *_: ([], False))
     (folder / "sources").write_bytes(damage)
     assert choose("unused") == "upstream"
     assert "sources is damaged" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from support.scripted_docker import scripted_docker
 from vllm_images import warm
 from vllm_images.engine import Engine
 from vllm_images.network import Network
-from vllm_images.serve_plan import Plan
+from vllm_images.serve.plan import Plan
 from vllm_tools.common.model import VARIABLE
 from vllm_tools.image.start.warm import RUNS
 from vllm_tools.spec.errors import ToolError

@@ -6,12 +6,14 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from vllm_images import gpus, serve_checks, ui
+from vllm_images import gpus, ui
 from vllm_images.acceptance import checks
+from vllm_images.acceptance.pod import Pod, prepare_pod
 from vllm_images.acceptance.results import Result, junit
-from vllm_images.acceptance.server import Failed, Pod, Server, prepare_pod
 from vllm_images.doctor import examine
 from vllm_images.engine import Engine, labels_of, require_image
+from vllm_images.serve.checks import engine_fits
+from vllm_images.serve.container import Server
 from vllm_tools.spec.errors import ToolError
 
 COULD_NOT_TEST = 2
@@ -48,7 +50,7 @@ def _run(name: str, check: Callable[[], str], server: Server) -> Result:
     started = time.monotonic()
     try:
         return Result("server", name, "passed", check(), seconds=time.monotonic() - started)
-    except Failed as failure:
+    except checks.Failed as failure:
         return Result("server", name, "failed", str(failure), server.log(), time.monotonic() - started)
 
 
@@ -70,8 +72,7 @@ def _servers(pod: Pod, timeout: float) -> Iterator[Result]:
 
 def _results(engine: Engine, image: str, model: str, timeout: float, server_test: bool) -> Iterator[Result]:
     labels, gpu = labels_of(require_image(engine, image)), bool(gpus.offered_flag(engine))
-    with ui.step(f"Examining {image}"):
-        device, found = _doctor(engine, image, gpu and labels.get("vllm-images.device") != "cpu")
+    device, found = _doctor(engine, image, gpu and labels.get("vllm-images.device") != "cpu")
     yield from found
     if not server_test:
         yield from _skipped("left out by --no-server-test", *SERVERS)
@@ -81,7 +82,7 @@ def _results(engine: Engine, image: str, model: str, timeout: float, server_test
         raise ToolError(f"A {target} image starts no server.", f"Test a vllm-openai image, {instead}")
     if device != "cpu" and not gpu:
         raise ToolError("The engine has no GPU, so no server was started.", f"Test on a GPU, {instead}")
-    serve_checks.engine_fits(engine, device)
+    engine_fits(engine, device)
     with ExitStack() as cleanup:
         yield from _servers(prepare_pod(engine, image, device, model, cleanup), timeout)
 

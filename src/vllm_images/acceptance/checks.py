@@ -9,9 +9,8 @@ from typing import Any
 
 import httpx
 
-from vllm_images.acceptance.server import Failed, Server
 from vllm_images.serve import DEFAULT_MODEL
-from vllm_images.serve_container import START_SECONDS
+from vllm_images.serve.container import START_SECONDS, Server
 
 HEALTH_SECONDS = 90
 STOP_SECONDS = 10
@@ -28,6 +27,10 @@ name = max(name for name in names if name.startswith(("VLLM::Worker", "VLLM::Eng
 print(name, flush=True)
 os.kill(names[name], 9)
 """
+
+
+class Failed(AssertionError):
+    """The image did not pass a check."""
 
 
 def _wait(happened: Callable[[], bool], seconds: float, what: str) -> str:
@@ -145,7 +148,7 @@ def stops_in_time(server: Server, seconds: int = STOP_SECONDS) -> str:
 
 def fails_when_a_worker_dies(server: Server) -> str:
     """With status 0, `restart: on-failure` would leave the server down."""
-    killed = server.engine.run("exec", server.name, "python3", "-I", "-S", "-c", _KILL_A_WORKER, check=False)
+    killed = server.python(_KILL_A_WORKER)
     if not killed.stdout:
         raise Failed("no process is named VLLM::Worker or VLLM::EngineCore")
     when = _wait(lambda: not _state(server)["Running"], END_SECONDS, "end")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 
 from vllm_images.credentials import redact
-from vllm_images.report.inventory import printable
+from vllm_images.ui import printable
 
 _ELEMENTS = {"failed": "failure", "error": "error", "skipped": "skipped", "passed": "system-out"}
 

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from vllm_images import gpus, offline, state, ui
+from vllm_images import gpus, hub, offline, state, ui
 from vllm_images import model as models
 from vllm_images.base import local_base
 from vllm_images.build import buildx
@@ -78,7 +78,7 @@ def run_buildx(recipe: Recipe, arguments: list[str], engine: Engine) -> None:
     environment = engine.env | {buildx.NETRC_VARIABLE: recipe.network.netrc}
     if model := recipe.request.model:
         environment[buildx.TOKEN_VARIABLE] = (
-            "" if model.folder else models.token(model.name, recipe.network) or ""
+            "" if model.folder else hub.access(model.served_name, recipe.network).token or ""
         )
     code, log = follow(engine.command(*arguments), environment, recipe.request.verbose)
     if code:

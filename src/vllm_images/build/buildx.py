@@ -1,7 +1,6 @@
 """Spells a recipe as a `docker buildx build` command line."""
 
 import csv
-import io
 import re
 import tempfile
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from vllm_images.base import REPOSITORY
 from vllm_images.build.recipe import Recipe
 from vllm_images.build.request import dockerfile
 from vllm_images.credentials import redact
-from vllm_images.engine import Engine, endpoint, is_remote, shares_loopback, uses_containerd_store
+from vllm_images.engine import Engine, endpoint, fields, is_remote, shares_loopback, uses_containerd_store
 from vllm_images.network import on_loopback
 from vllm_tools.spec.devices import IMAGE_TARGETS
 from vllm_tools.spec.errors import ToolError
@@ -106,9 +105,9 @@ def _cache(spec: str) -> dict[str, str]:
     """The settings of a --cache-to, read as buildx does: a bare name is an image in a registry."""
     if spec and "=" not in spec:
         return {"type": "registry", "ref": spec}
-    fields = [field.partition("=") for line in csv.reader(spec.splitlines()) for field in line]
-    settings = {key.lower(): value for key, _, value in fields}
-    if "type" not in settings or not all(equals for _, equals, _ in fields):
+    pairs = [field.partition("=") for line in csv.reader(spec.splitlines()) for field in line]
+    settings = {key.lower(): value for key, _, value in pairs}
+    if "type" not in settings or not all(equals for _, equals, _ in pairs):
         raise ToolError(
             "--cache-to is neither an image's name nor a list of KEY=VALUE with a type.",
             "Write it as REGISTRY/NAME:TAG, or as in type=local,dest=DIR.",
@@ -121,14 +120,7 @@ def _cache_to(spec: str) -> str:
     settings = _cache(spec)
     if settings["type"] != "inline":
         settings |= {key: value for key, value in CACHE_DEFAULTS.items() if key not in settings}
-    return _fields(*(f"{key}={value}" for key, value in settings.items()))
-
-
-def _fields(*fields: str) -> str:
-    """buildx reads these options as CSV, so a comma in a path needs quotes."""
-    line = io.StringIO()
-    csv.writer(line, lineterminator="").writerow(fields)
-    return line.getvalue()
+    return fields(*(f"{key}={value}" for key, value in settings.items()))
 
 
 @contextmanager
@@ -152,17 +144,17 @@ def via_archive(recipe: Recipe, target: str, builder: Builder, engine: Engine) -
 def _output(recipe: Recipe, target: str, builder: Builder, archive: Path | None) -> list[str]:
     request = recipe.request
     if target not in IMAGE_TARGETS:
-        return ["--output", _fields("type=local", f"dest={request.output.resolve()}")]
+        return ["--output", fields("type=local", f"dest={request.output.resolve()}")]
     if archive:
-        fields = ["type=oci", f"dest={archive}", *ZSTD, REWRITE]
+        settings = ["type=oci", f"dest={archive}", *ZSTD, REWRITE]
     elif request.push:
-        fields = ["type=image", "push=true", *(ZSTD if builder.full_exporter else ())]
+        settings = ["type=image", "push=true", *(ZSTD if builder.full_exporter else ())]
     else:
-        fields = ["type=image" if builder.in_engine else "type=docker"]
+        settings = ["type=image" if builder.in_engine else "type=docker"]
     options = [f"--tag={tag}" for tag in recipe.tags(target)]
     options += [f"--label={name}={value}" for name, value in recipe.labels.items()]
     # Attestations would give a cached build a new image ID.
-    return [*options, "--provenance=false", "--output", _fields(*fields)]
+    return [*options, "--provenance=false", "--output", fields(*settings)]
 
 
 def _network(recipe: Recipe, builder: Builder) -> list[str]:
@@ -171,7 +163,7 @@ def _network(recipe: Recipe, builder: Builder) -> list[str]:
         return ["--network=none"]
     options = ["--network=host"] if builder.host_network or _on_loopback(recipe) else []
     if network.ca_file:
-        options += ["--secret", _fields("id=ca", f"src={network.ca_file}")]
+        options += ["--secret", fields("id=ca", f"src={network.ca_file}")]
     if network.netrc:
         options += ["--secret", f"id=netrc,env={NETRC_VARIABLE}"]
     if recipe.request.model and not recipe.request.model.folder:

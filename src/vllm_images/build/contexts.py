@@ -4,12 +4,10 @@ They are kept, so that a printed command works.
 """
 
 import hashlib
-import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
-from vllm_images import paths
+from vllm_images import paths, state
 from vllm_images.image_file.files import say_left_out
 from vllm_tools.common.wheel import tree
 from vllm_tools.common.wheel.checkout import CHOSEN, Checkout
@@ -18,17 +16,6 @@ from vllm_tools.spec.requirements import Pin
 
 # vLLM tracks files in these folders that its own rules ignore.
 _PARTLY_IGNORED = ("benchmarks", "csrc", "tests", "vllm")
-
-
-def _put(file: Path, content: Path | bytes) -> None:
-    """In one step, because another build may be reading the folder."""
-    draft = paths.state_dir() / f".draft-{os.getpid()}"
-    file.parent.mkdir(parents=True, exist_ok=True)
-    if isinstance(content, bytes):
-        draft.write_bytes(content)
-    else:
-        shutil.copy2(content, draft)
-    draft.replace(file)
 
 
 def _stamp(file: Path) -> tuple[int, int]:
@@ -47,7 +34,7 @@ def _copy_of(folder: Path, kind: str, members: Mapping[str, Path | bytes]) -> Pa
             path.unlink()
     for name, member in members.items():
         if isinstance(member, bytes) or not (copy / name).exists() or _stamp(copy / name) != _stamp(member):
-            _put(copy / name, member)
+            state.put(copy / name, member)
     return copy
 
 
@@ -59,7 +46,7 @@ def patches(files: list[Path]) -> Path:
     }
     folder = paths.state_dir() / "patches" / hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
     for name, content in contents.items():
-        _put(folder / name, content)
+        state.put(folder / name, content)
     return folder
 
 

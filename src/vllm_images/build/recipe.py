@@ -14,10 +14,10 @@ from vllm_images import offline, paths
 from vllm_images.build import contexts as staged
 from vllm_images.build.request import DEVICES, Request, bad_option, dockerfile_default
 from vllm_images.build.sources import choose_sources
-from vllm_images.credentials import redact
+from vllm_images.credentials import redact, split_login
 from vllm_images.engine import ARCH_NAMES, is_remote
 from vllm_images.image_file.check import held_releases, stale
-from vllm_images.network import Network, require_http, split_credentials
+from vllm_images.network import Network, require_http, url_login
 from vllm_tools.common.kernels import EXTENSIONS, native_isa
 from vllm_tools.plan.choices import Choices, choose, refuse_secrets
 from vllm_tools.plan.pins import read_release
@@ -165,13 +165,12 @@ def _plain_options(request: Request) -> tuple[dict[str, str], dict[str, Path | N
 
 
 def _hosts(device: str, network: Network) -> tuple[dict[str, str], Network]:
-    """The mirrors that the environment names, with their logins moved into the network's netrc."""
+    """The mirrors that the environment names, with their logins moved into the network."""
     hosts = {}
     for name in filter(os.environ.get, HOSTS[device]):
         require_http(os.environ[name], name)
-        url, login = split_credentials(os.environ[name])
-        hosts[name] = url.rstrip("/")
-        network = replace(network, netrc=network.netrc + login)
+        hosts[name] = split_login(os.environ[name])[0].rstrip("/")
+        network = replace(network, logins=network.logins | url_login(os.environ[name]))
     return hosts, network
 
 

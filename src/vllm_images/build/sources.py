@@ -41,13 +41,8 @@ def _is_temporary(error: httpx.HTTPError) -> bool:
     return isinstance(error, httpx.TimeoutException)
 
 
-def probe(network: Network, urls: list[str]) -> list[str]:
-    """What stands in the way of each URL that does not deliver."""
-    return _probe(network, urls)[0]
-
-
-def _probe(network: Network, urls: list[str]) -> tuple[list[str], bool]:
-    """Also returns whether asking again may give another result."""
+def probe(network: Network, urls: list[str]) -> tuple[list[str], bool]:
+    """What stands in the way of each URL that does not deliver, and whether asking again may change that."""
     problems: dict[str, httpx.HTTPError] = dict.fromkeys(
         urls, httpx.TimeoutException(f"no answer within {DEADLINE:g} s")
     )
@@ -83,7 +78,7 @@ def choose_sources(
             f"Sources: {remembered}, as chosen before. --sources overrides that; delete {memory} to choose again."
         )
         return remembered
-    problems, temporary = _probe(
+    problems, temporary = probe(
         network,
         [
             f"{hosts['VLLM_INDEX']}/{release['release']}/cpu/vllm/",

@@ -1,9 +1,18 @@
-"""The differences between two snapshots."""
+"""The differences between two inventories."""
 
+import re
 from dataclasses import dataclass
 from itertools import takewhile
 
-from vllm_images.diff.snapshot import Snapshot
+from vllm_images.diff.sections import sections
+from vllm_images.report.inventory import Inventory, Layer
+
+# How our Dockerfiles make a layer of Python packages, and the name of that step's lock in the image.
+_STEPS = {
+    r"/step/install ([\w-]+)": r"\1",
+    r"/step/add\b": "additions",
+    r"^COPY /out/(binaries|python)/ ": "vllm",
+}
 
 
 @dataclass(frozen=True)
@@ -15,29 +24,48 @@ class Change:
 
 @dataclass(frozen=True)
 class Difference:
-    old: Snapshot
-    new: Snapshot
+    old: Inventory
+    new: Inventory
     changes: dict[str, list[Change]]
     shared_layers: int
 
     @property
+    def pulled(self) -> list[Layer]:
+        return self.new.stack[self.shared_layers :]
+
+    @property
     def pull_bytes(self) -> int:
         """Unpacked. A registry sends them compressed."""
-        return sum(size for _, size in self.new.layers[self.shared_layers :])
+        return sum(layer.size for layer in self.pulled)
 
     @property
     def differs(self) -> bool:
-        return any(self.changes.values()) or not self.shared_layers == len(self.old.layers) == len(
-            self.new.layers
-        )
+        return any(self.changes.values()) or bool(self.pulled) or len(self.old.stack) > self.shared_layers
+
+    @property
+    def gaps(self) -> list[str]:
+        return list(dict.fromkeys(self.old.gaps + self.new.gaps))
+
+    def causes(self, layer: Layer) -> list[str] | None:
+        """The packages that changed in a layer of the new image, came into it or left it. None if that is not known."""
+        debian = self.changes["debian"]
+        if "/step/install debian" in layer.command:
+            return [change.name for change in debian] or None
+        if "/step/apt.sh install" in layer.command:
+            return [change.name for change in debian if change.old and change.new] or None
+        for pattern, name in _STEPS.items():
+            if self.old.locks and (step := re.search(pattern, layer.command)):
+                before, after = (side.locks.get(step.expand(name), {}) for side in (self.old, self.new))
+                return sorted({package for package, _ in before.items() ^ after.items()})
+        return None
 
 
-def compare(old: Snapshot, new: Snapshot) -> Difference:
-    changes = {}
-    for section, before in old.sections.items():
-        after = new.sections[section]
-        names = sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name))
+def compare(old: Inventory, new: Inventory) -> Difference:
+    changes, now = {}, sections(new)
+    for section, before in sections(old).items():
+        after = now[section]
+        names = sorted({name for name, _ in before.items() ^ after.items()})
         changes[section] = [Change(name, before.get(name), after.get(name)) for name in names]
     # A node reuses a layer only on top of the same layers.
-    pairs = zip(old.layers, new.layers, strict=False)
-    return Difference(old, new, changes, len(list(takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))))
+    same = (one.digest == other.digest for one, other in zip(old.stack, new.stack, strict=False))
+    return Difference(old, new, changes, len(list(takewhile(bool, same))))

@@ -2,14 +2,17 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import asdict
 
 from rich.filesize import decimal
 
 from vllm_images.diff.compare import Difference
-from vllm_images.report.inventory import printable
+from vllm_images.ui import printable
+from vllm_tools.spec.findings import capped
 
 FORMAT = 1
+LARGE_BYTES = 100_000_000
 TITLES = {
     "python": "Python packages",
     "debian": "Debian packages",
@@ -20,17 +23,26 @@ TITLES = {
 }
 
 
+def _large_layers(difference: Difference) -> Iterator[str]:
+    for layer in (layer for layer in difference.pulled if layer.size >= LARGE_BYTES):
+        if causes := difference.causes(layer):
+            why = f"changed by {', '.join(capped(causes, 5))}"
+        else:
+            why = "its packages are not known" if causes is None else "rebuilt with the same Python packages"
+        yield f"{decimal(layer.size)} for {layer.command[:60]}: {why}."
+
+
 def _summary(difference: Difference) -> list[str]:
     old, new = difference.old, difference.new
-    gaps = list(dict.fromkeys(old.gaps + new.gaps))
     if not difference.differs:
-        return ["The images do not differ.", *gaps]
+        return ["The images do not differ.", *difference.gaps]
     return [
         *([] if any(difference.changes.values()) else ["Only the files in their layers differ."]),
         f"Size: {decimal(old.size, precision=2)} -> {decimal(new.size, precision=2)}.",
-        f"A node with the old image pulls {len(new.layers) - difference.shared_layers} of {len(new.layers)} layers: "
+        f"A node with the old image pulls {len(difference.pulled)} of {len(new.stack)} layers: "
         f"{decimal(difference.pull_bytes)} before compression.",
-        *gaps,
+        *_large_layers(difference),
+        *difference.gaps,
     ]
 
 
@@ -80,12 +92,17 @@ def as_json(difference: Difference) -> str:
         "format": FORMAT,
         "differs": difference.differs,
         **{
-            key: {"image": side.image, "bytes": side.size, "layers": len(side.layers)}
+            key: {"image": side.image, "bytes": side.size, "layers": len(side.stack)}
             for key, side in sides.items()
         },
         "shared_layers": difference.shared_layers,
         "pull_bytes": difference.pull_bytes,
+        "pulled": [
+            {"command": layer.command, "bytes": layer.size, "packages": difference.causes(layer)}
+            for layer in difference.pulled
+            if layer.size
+        ],
         **{section: list(map(asdict, changes)) for section, changes in difference.changes.items()},
-        "gaps": list(dict.fromkeys(difference.old.gaps + difference.new.gaps)),
+        "gaps": difference.gaps,
     }
     return json.dumps(data, indent=2)

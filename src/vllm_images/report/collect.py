@@ -55,6 +55,19 @@ def file_sizes(root: str) -> dict[str, int]:
     return sizes
 
 
+def metadata_files(root: str) -> dict[str, int]:
+    """Only the files that name the installed Python packages. No folder inside a package is entered."""
+    found = []
+    for folder, subfolders, _ in os.walk(root):
+        if folder.endswith(("/site-packages", "/dist-packages")):
+            for pattern in ("*.dist-info/METADATA", "*.egg-info/PKG-INFO", "*.egg-info"):
+                found += glob(os.path.join(escape(folder), pattern))
+            subfolders.clear()
+        elif folder == root:
+            subfolders[:] = set(subfolders) - set(NOT_THE_IMAGE)
+    return dict.fromkeys(filter(os.path.isfile, found), 0)
+
+
 @lru_cache(maxsize=None)  # noqa: UP033 (functools.cache needs Python 3.9)
 def real_folder(folder: str) -> str:
     return os.path.realpath(folder)
@@ -94,8 +107,9 @@ def python_packages(files: dict[str, int], owners: dict[str, dict[str, Any]]) ->
             "size": 0,
         }
         packages.append(package)
+        record = read(f"{info}/RECORD") if f"{info}/RECORD" in files else ""
         with suppress(csv.Error, ValueError):
-            for row in filter(None, csv.reader(read(f"{info}/RECORD").splitlines())):
+            for row in filter(None, csv.reader(record.splitlines())):
                 owners.setdefault(real_file(os.path.join(location, row[0])), package)
     return packages
 
@@ -126,8 +140,9 @@ def debian_packages(root: str, owners: dict[str, dict[str, Any]]) -> list[dict[s
     return packages
 
 
-def collect(root: str) -> dict[str, Any]:
-    files = file_sizes(root)
+def collect(root: str, sizes: bool = True) -> dict[str, Any]:
+    """The sizes take most of the time."""
+    files = file_sizes(root) if sizes else metadata_files(root)
     owners: dict[str, dict[str, Any]] = {}
     packages = python_packages(files, owners) + debian_packages(root, owners)
     loose: Counter[str] = Counter()
@@ -147,24 +162,10 @@ def collect(root: str) -> dict[str, Any]:
         "loose": loose,
         "distro": release.get("ID", ""),
         "distro_version": release.get("VERSION_ID", ""),
-        "lock": "\n".join(map(read, locks)),
+        "locks": {os.path.basename(path)[: -len(".txt")]: read(path) for path in locks},
+        "record": read(os.path.join(root, "opt/vllm-images/image.json")),
     }
 
 
-def names(root: str) -> dict[str, Any]:
-    """Only the Python packages' metadata. No folder inside a package is entered."""
-    found = []
-    for folder, subfolders, _ in os.walk(root):
-        if folder.endswith(("/site-packages", "/dist-packages")):
-            for pattern in ("*.dist-info/METADATA", "*.egg-info/PKG-INFO", "*.egg-info"):
-                paths = filter(os.path.isfile, glob(os.path.join(escape(folder), pattern)))
-                found += [(folder, headers(read(path))) for path in paths]
-            subfolders.clear()
-        elif folder == root:
-            subfolders[:] = set(subfolders) - set(NOT_THE_IMAGE)
-    packages = [{"name": m["Name"], "version": m.get("Version", ""), "location": where} for where, m in found]
-    return {"packages": [package for package in packages if package["name"]]}
-
-
 if __name__ == "__main__":
-    print(json.dumps((names if "--names" in sys.argv else collect)("/")))
+    print(json.dumps(collect("/", "--no-sizes" not in sys.argv)))

@@ -1,30 +1,34 @@
-"""What an image holds: layers from its history, packages from collect.py run in a container."""
+"""What an image holds, for `report` and `diff`: layers from its history, packages from collect.py."""
 
 import json
 import re
-from collections import defaultdict
+import tempfile
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from vllm_images import image_python
 from vllm_images.credentials import redact
-from vllm_images.engine import Engine, container_name
+from vllm_images.engine import Engine, container_name, require_image
+from vllm_images.report import collect
+from vllm_images.ui import printable
 from vllm_tools.spec import requirements
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.secrets import hide_settings
 
 KINDS = {"python": "Python packages", "debian": "Debian packages", "loose": "Files in no package"}
-INTERPRETERS = ("python", "python3", "/usr/bin/python3")
 LOCKED_ENVIRONMENT = "/opt/venv/"
 # Root with one capability, so that it can read every folder and change nothing.
 SANDBOX = (
-    *("--network=none", "--read-only", "--user=0", "--cap-drop=ALL", "--cap-add=DAC_OVERRIDE"),
-    *("--security-opt=no-new-privileges", "--pull=never", "--log-driver=none", "--no-healthcheck"),
+    *("--read-only", "--user=0", "--cap-drop=ALL", "--cap-add=DAC_OVERRIDE", "--log-driver=none"),
     *("--workdir=/", "--env=LD_PRELOAD=", "--env=NVIDIA_VISIBLE_DEVICES=void"),
 )
+# Instructions that make a layer even when it is empty. `docker history` does not mark those that make none.
+MAKES_A_LAYER = re.compile(r"(RUN|COPY|ADD|WORKDIR)\b.*|/bin/sh -c (?!#\(nop\)).*", re.DOTALL)
 # `RUN |2 NAME=value NAME=value /bin/sh -c `: build arguments may be private, and they bury the command.
 SHELL_PREFIX = re.compile(r"(?:RUN )?(?:\|\d+ .*?)?\S*\b(?:ba)?sh (?:\S+ )*?-\w*c (#\(nop\) )?")
 ARGUMENTS_PREFIX = re.compile(r"^RUN \|\d+ (?:\w+=\S* )*")
@@ -34,6 +38,7 @@ ARGUMENTS_PREFIX = re.compile(r"^RUN \|\d+ (?:\w+=\S* )*")
 class Layer:
     command: str
     size: int
+    digest: str = ""
 
 
 @dataclass(frozen=True)
@@ -57,11 +62,22 @@ class Item:
 @dataclass(frozen=True)
 class Inventory:
     image: str
-    image_id: str
+    details: dict[str, Any]
+    """What the engine says about the image."""
     distro: str
     distro_version: str
-    layers: list[Layer]  # oldest first
-    items: list[Item]  # largest first
+    stack: list[Layer]
+    """Every layer, oldest first."""
+    items: list[Item]
+    """Largest first."""
+    locks: dict[str, dict[str, tuple[str, frozenset[str]]]]
+    """For each install step of our Dockerfiles, the version and the hashes of each package that it installed."""
+    patches: dict[str, str]
+    has_python: bool = True
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for layer in self.stack if layer.size]
 
     def of_kind(self, kind: str) -> list[Item]:
         """Without bundled packages, whose bytes count for the package that bundles them."""
@@ -76,24 +92,54 @@ class Inventory:
         return sum(layer.size for layer in self.layers)
 
     @property
+    def size(self) -> int:
+        """Unpacked, unless the engine gave no history and has only the compressed size."""
+        return self.layer_bytes or int(self.details["Size"])
+
+    @property
     def gaps(self) -> list[str]:
-        gaps = (
-            [] if self.layers else ["The engine gave no history for the image, so its layers are not listed."]
-        )
-        if not self.of_kind("debian"):
-            gaps.append("The image has no dpkg database, so its system packages are not listed.")
-        return gaps
+        lacks = {
+            f"The engine gave no history for {self.image}, so its layers are not listed.": self.layers,
+            f"{self.image} has no dpkg database, so its system packages are not listed.": self.of_kind(
+                "debian"
+            ),
+            f"{self.image} has no Python on its PATH, so no Python packages are listed for it.": self.has_python,
+        }
+        return [gap for gap, present in lacks.items() if not present]
 
 
-def take_inventory(engine: Engine, image: str) -> Inventory:
-    details = engine.inspect_image(image)
-    if details is None:
-        raise ToolError(
-            f"The engine has no image named {image}.", "Build or pull it first; `docker images` lists them."
-        )
-    # By ID from here on, in case a build moves the tag meanwhile.
+def take_inventory(engine: Engine, image: str, sizes: bool = True) -> Inventory:
+    """Without the packages' `sizes` it is quicker, and the image needs no Python."""
+    details = require_image(engine, image)
     history = read_history(engine, details["Id"])
-    return assemble(image, details["Id"], history, _run_collector(engine, image, details))
+    try:
+        found = image_python.ask(
+            engine,
+            image,
+            details,
+            options=SANDBOX,
+            arguments=["-I", "-S", "-", *([] if sizes else ["--no-sizes"])],
+            code=Path(collect.__file__).read_text(encoding="utf-8"),
+            timeout=900,
+            parse=lambda text: json.loads(text) if re.fullmatch(r'\{"packages".*\}\n?', text) else None,
+            needs="Python 3.8 or newer",
+        )
+    except ToolError as error:
+        if sizes or error.code != image_python.NO_PYTHON:
+            raise
+        return replace(assemble(image, details, history, _from_dpkg(engine, details["Id"])), has_python=False)
+    return assemble(image, details, history, found)
+
+
+def _from_dpkg(engine: Engine, image: str) -> dict[str, Any]:
+    """The collector runs here instead, on a copy of the one file that it needs."""
+    with container_name(engine, "dpkg") as name, tempfile.TemporaryDirectory() as root:
+        (folder := Path(root, "var/lib/dpkg")).mkdir(parents=True)
+        engine.run("create", f"--name={name}", "--pull=never", "--entrypoint=none", image)
+        engine.run("cp", f"{name}:/var/lib/dpkg/status", str(folder), check=False)
+        if (folder / "status").is_symlink():  # It would lead to a file of this machine.
+            (folder / "status").unlink()
+        return collect.collect(root)
 
 
 def read_history(engine: Engine, image: str) -> list[dict[str, str]]:
@@ -106,9 +152,32 @@ def read_history(engine: Engine, image: str) -> list[dict[str, str]]:
     ]
 
 
-def assemble(image: str, image_id: str, history: list[dict[str, str]], found: dict[str, Any]) -> Inventory:
-    layers = [Layer(_command(row), int(row["Size"])) for row in reversed(history) if int(row["Size"])]
-    hashes = _only_hashes(found["lock"])
+def layers_of(history: list[dict[str, str]], digests: list[str]) -> list[Layer]:
+    """If the history does not fit the digests, sizes are counted for later layers, which overstates a pull."""
+    rows = [row for row in reversed(history) if int(row["Size"]) or MAKES_A_LAYER.fullmatch(row["CreatedBy"])]
+    if len(rows) != len(digests):
+        rows = [row for row in rows if int(row["Size"])]
+    layers = [Layer("", 0)] * (len(digests) - len(rows)) + [
+        Layer(_command(row), int(row["Size"])) for row in rows
+    ]
+    return [
+        replace(layer, digest=digest)
+        for layer, digest in zip(layers, chain(digests, repeat("")), strict=False)
+    ]
+
+
+def assemble(
+    image: str, details: dict[str, Any], history: list[dict[str, str]], found: dict[str, Any]
+) -> Inventory:
+    locks = {name: _pins(text) for name, text in found["locks"].items()}
+    # With several hashes, a lock does not say which file was installed.
+    hashes = {
+        (name, version): digest
+        for pins in locks.values()
+        for name, (version, digests) in pins.items()
+        for digest in digests
+        if len(digests) == 1 and len(digest) == 64
+    }
     items = [Item("loose", printable(folder), size) for folder, size in found["loose"].items() if size]
     for package in found["packages"]:
         fields: dict[str, Any] = {
@@ -116,42 +185,12 @@ def assemble(image: str, image_id: str, history: list[dict[str, str]], found: di
         }
         fields["licences"] = [printable(licence) for licence in package["licences"]]
         if package.get("location", "").startswith(LOCKED_ENVIRONMENT) and not package["bundled_in"]:
-            fields["sha256"] = hashes.get(f"{canonicalize_name(package['name'])}=={package['version']}", "")
+            fields["sha256"] = hashes.get((canonicalize_name(package["name"]), package["version"]), "")
         items.append(Item(**fields))
     items.sort(key=lambda item: (-item.size, item.name))
-    return Inventory(image, image_id, found["distro"], found["distro_version"], layers, items)
-
-
-def list_python_packages(engine: Engine, image: str, details: dict[str, Any]) -> list[dict[str, Any]]:
-    """Without their sizes, which take most of an inventory's time."""
-    return list(_run_collector(engine, image, details, "--names")["packages"])
-
-
-def _run_collector(engine: Engine, image: str, details: dict[str, Any], *arguments: str) -> dict[str, Any]:
-    source = Path(__file__).with_name("collect.py").read_text(encoding="utf-8")
-    reason = ""
-    for python in INTERPRETERS:
-        with container_name(engine, "report") as name:
-            options = ("--interactive", f"--name={name}", *SANDBOX, f"--entrypoint={python}")
-            command = (details["Id"], "-I", "-S", "-", *arguments)
-            done = engine.run("run", *options, *command, input=source, check=False, timeout=900)
-        last_error = done.stderr.strip().rpartition("\n")[2]
-        if done.returncode == 0 and done.stdout.startswith('{"packages"'):
-            found: dict[str, Any] = json.loads(done.stdout)
-            return found
-        if "exec format error" in done.stderr:
-            raise ToolError(
-                f"{image} is built for {details['Architecture']}, which this engine cannot run.",
-                "Run the report on such a machine, or install QEMU's binfmt handlers.",
-            )
-        if done.returncode != 127 or "shared libraries" in done.stderr:  # else there is no such program
-            said = done.stderr.strip().partition("\n")[0] if done.returncode in (125, 126) else last_error
-            reason = reason or f"`{python}` exited with {done.returncode}: {printable(said) or 'no report'}"
-    raise ToolError(
-        f"Cannot list the packages of {image}: {reason or 'it has no `python` or `python3`'}.",
-        "Use an image that has Python 3.8 or newer on its PATH. `docker history` shows any image's layers.",
-        code="" if reason else "no-python",
-    )
+    layers = layers_of(history, details.get("RootFS", {}).get("Layers") or [])
+    patches = _patches(found["record"])
+    return Inventory(image, details, found["distro"], found["distro_version"], layers, items, locks, patches)
 
 
 def _command(row: dict[str, str]) -> str:
@@ -161,17 +200,14 @@ def _command(row: dict[str, str]) -> str:
     return printable(hide_settings(redact(ARGUMENTS_PREFIX.sub("RUN ", text))))
 
 
-def _only_hashes(lock: str) -> dict[str, str]:
-    """The pins that have exactly one hash. With several, the lock does not say which file was installed."""
-    hashes: dict[str, set[str]] = defaultdict(set)
-    with suppress(ToolError):  # The gate reports a damaged lock. The report goes without its hashes.
-        for entry in requirements.read({"lock": lock.encode()}, "lock"):
-            hashes[f"{entry.name}=={entry.pinned}"].update(
-                digest for digest in entry.hashes if len(digest) == 64
-            )
-    return {pin: found.pop() for pin, found in hashes.items() if len(found) == 1}
+def _pins(lock: str) -> dict[str, tuple[str, frozenset[str]]]:
+    with suppress(ToolError):  # The gate reports a damaged lock. The inventory goes without it.
+        entries = requirements.read({"lock": lock.encode()}, "lock")
+        return {entry.name: (entry.pinned or "", entry.hashes) for entry in entries}
+    return {}
 
 
-def printable(text: str) -> str:
-    """An image's text must not steer the terminal."""
-    return "".join(character if character.isprintable() else "\ufffd" for character in text)
+def _patches(image_json: str) -> dict[str, str]:
+    with suppress(ValueError, LookupError, TypeError):
+        return {patch["name"]: f"sha256:{patch['sha256']}" for patch in json.loads(image_json)["patches"]}
+    return {}

@@ -48,7 +48,7 @@ def render(inventory: Inventory) -> str:
     body = _add(html, "body")
     _add(body, "h1", f"Inside {inventory.image}")
     totals = f"{decimal(inventory.file_bytes)} of files, {decimal(inventory.layer_bytes)} in layers, unpacked"
-    _add(body, "p", f"{totals}. Image {inventory.image_id.removeprefix('sha256:')[:12]}.")
+    _add(body, "p", f"{totals}. Image {inventory.details['Id'].removeprefix('sha256:')[:12]}.")
     for gap in inventory.gaps:
         _add(body, "p", gap)
     groups = {kind: items for kind in KINDS if (items := inventory.of_kind(kind))}

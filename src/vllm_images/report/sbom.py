@@ -20,7 +20,7 @@ def render(inventory: Inventory) -> str:
     image = Component(
         type=ComponentType.CONTAINER,
         name=inventory.image,
-        version=inventory.image_id,
+        version=inventory.details["Id"],
         bom_ref="image",
         properties=[Property(name="vllm-images:gap", value=gap) for gap in inventory.gaps],
     )

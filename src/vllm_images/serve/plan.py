@@ -1,26 +1,26 @@
 """What a server's container is given: memory, port, model, mounts and variables."""
 
-import csv
-import io
 import json
 import os
 import re
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 
 from vllm_images import gpus, hub
-from vllm_images.engine import Engine, is_rootless
+from vllm_images.engine import Engine, container_name, fields, is_rootless
 from vllm_images.model import Model
 from vllm_images.network import Network, shared_bundle
+from vllm_images.serve.container import Server
 from vllm_tools.image.start import api_key, arguments
 from vllm_tools.image.start import fast as fast_start
+from vllm_tools.image.start.findings import MIB
 from vllm_tools.image.start.key_middleware import OPEN_VARIABLE
 from vllm_tools.image.start.system import System
 
-MIB = 1 << 20
 _LOOPBACK = IPv4Address("127.0.0.1")
 # On the host's network, vLLM's processes would otherwise talk to each other on a public address.
 ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -100,15 +100,23 @@ class Plan:
                 name.startswith("VLLM_") and not _NOT_FOR_THE_SERVER.fullmatch(name)
             ):
                 found[name] = value
-        found |= hub.container_variables(self.network, os.environ)
+        found |= hub.container_variables(self.network)
         if self.made_key:
             found[api_key.VARIABLE] = self.made_key
         if self.anonymous:
             found = {name: value for name, value in found.items() if name != "HF_TOKEN"}
         return found | ({"HF_HUB_OFFLINE": "1"} if self.offline else {})
 
+    @contextmanager
+    def created(self, purpose: str, arguments: Sequence[str]) -> Iterator[Server]:
+        """A container that has not started yet. `arguments` may name any of `variables()`, and hold no value."""
+        with container_name(self.engine, purpose) as name:
+            creator = replace(self.engine, env=self.engine.env | self.variables())
+            creator.run("create", f"--name={name}", "--pull=never", *arguments)
+            yield Server(self.engine, name, self.url, self.model)
+
     def create_arguments(self) -> list[str]:
-        """For `docker create`, which has to run with `variables()`: only their names are in here."""
+        """Those of `serve`."""
         docker, model = self.container()
         network, listen = self.listening()
         return [
@@ -123,6 +131,10 @@ class Plan:
             *self.vllm_args,
         ]
 
+    def download_network(self) -> list[str]:
+        """Docker's option for a container that opens no port, and may have to reach the Hub."""
+        return ["--network=host"] if self.on_host_network or hub.needs_loopback(self.network) else []
+
     def listening(self) -> tuple[str, list[str]]:
         """Docker's option and vLLM's arguments that put the server on this address and port."""
         if self.on_host_network:
@@ -134,7 +146,7 @@ class Plan:
         """Docker's options apart from the network, and vLLM's arguments that name the model."""
         # A limit only: shared memory is taken as it is used.
         shared = max(1024 * self._workers, self.engine.info["MemTotal"] // 4 // MIB)
-        docker = ["--pull=never", f"--shm-size={shared}m"]
+        docker = [f"--shm-size={shared}m"]
         docker += [f"--env={name}" for name in sorted(self.variables())]
         docker.append(mount("volume", volume(), "/cache"))
         if self.network.ca_file:
@@ -195,7 +207,4 @@ def local_model(engine: Engine, path: Path, target: str) -> list[str]:
 
 
 def mount(kind: str, source: str | Path, target: str, *flags: str) -> str:
-    """Docker reads the value as a CSV record, so a path may hold commas, colons and quotes."""
-    record = io.StringIO()
-    csv.writer(record).writerow([f"type={kind}", f"source={source}", f"target={target}", *flags])
-    return "--mount=" + record.getvalue().removesuffix("\r\n")
+    return "--mount=" + fields(f"type={kind}", f"source={source}", f"target={target}", *flags)

@@ -1,21 +1,20 @@
 """Servers under the rules of the restricted pod in deploy/kubernetes, with no way to the Hub."""
 
-import json
+import glob
 import os
 import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import httpx
-
-from vllm_images import gpus, hub, serve, ui
-from vllm_images.engine import Engine, container_name
+from vllm_images import gpus, serve, ui
+from vllm_images.engine import Engine, run_container
+from vllm_images.model import Model, resolved
 from vllm_images.network import host_network
-from vllm_images.serve_plan import ON_LOOPBACK, Plan, local_model, mount, volume
+from vllm_images.serve.container import Server
+from vllm_images.serve.plan import ON_LOOPBACK, Plan, local_model, mount, volume
 from vllm_tools.spec.errors import ToolError
 
 # As OpenShift assigns it: an ID that the image does not know, in group 0.
@@ -25,40 +24,8 @@ RESTRICTIONS = (
     *("--tmpfs=/tmp:exec,mode=1777", "--shm-size=1g"),
 )
 _MODELS = "/models"
-# Prints the snapshot's folder. Weights in other formats are left out where there are safetensors.
-_DOWNLOAD = """
-import glob, sys
-from huggingface_hub import snapshot_download
-others = ["*.bin", "*.pt", "*.pth"]
-skipped = ["*.onnx*", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*/*"]
-folder = snapshot_download(sys.argv[1], ignore_patterns=skipped + others)
-if not glob.glob(folder + "/*.safetensors"):
-    snapshot_download(sys.argv[1], ignore_patterns=skipped)
-print(folder)
-"""
-
-
-class Failed(AssertionError):
-    """The image did not pass a check."""
-
-
-@dataclass(frozen=True)
-class Server:
-    engine: Engine
-    name: str
-    url: str
-    model: str
-    headers: dict[str, str] = field(default_factory=dict)
-
-    def http(self) -> httpx.Client:
-        return httpx.Client(base_url=self.url, headers=self.headers, trust_env=False, timeout=300)
-
-    def details(self) -> dict[str, Any]:
-        return dict(json.loads(self.engine.run("container", "inspect", self.name).stdout)[0])
-
-    def log(self) -> str:
-        logged = self.engine.run("logs", "--tail=200", self.name, check=False)
-        return logged.stdout + logged.stderr
+# Prints the snapshot's folder.
+_DOWNLOAD = "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
 
 
 @dataclass(frozen=True)
@@ -75,26 +42,23 @@ class Pod:
         key = uuid.uuid4().hex
         network, listen = plan.listening()
         variables = ON_LOOPBACK | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
-        with container_name(plan.engine, "test") as name:
-            plan.engine.run(
-                *("run", "--detach", "--pull=never", f"--name={name}", f"--user={USER}", *RESTRICTIONS),
-                *(*self.options, network, *(f"--env={each}={value}" for each, value in variables.items())),
-                *("--", plan.image, *self.arguments, *listen),
-                *(f"--api-key={key}", "--served-model-name", plan.model),
-            )
-            yield Server(plan.engine, name, plan.url, plan.model, {"Authorization": f"Bearer {key}"})
+        options = [f"--user={USER}", *RESTRICTIONS, *self.options, network]
+        options += [f"--env={name}={value}" for name, value in variables.items()]
+        command = [*self.arguments, *listen, f"--api-key={key}", "--served-model-name", plan.model]
+        with plan.created("test", [*options, "--", plan.image, *command]) as server:
+            plan.engine.run("start", server.name)
+            yield replace(server, headers={"Authorization": f"Bearer {key}"})
 
 
 def _download(plan: Plan) -> str:
     """Into the volume that `serve` uses, so that it happens once. Returns the folder as the server will see it."""
+    locked = None if plan.offline else resolved(Model(plan.model), plan.network).locked
+    command = ["-c", _DOWNLOAD, plan.model, *map(glob.escape, locked.files if locked else ["config.json"])]
     engine = replace(plan.engine, env=plan.engine.env | plan.variables())
-    options = [*plan.container()[0], "--no-healthcheck", "--entrypoint=python3"]
+    options = [*plan.container()[0], *plan.download_network(), "--no-healthcheck", "--entrypoint=python3"]
     options += ["--env=HF_HUB_CACHE=/cache/huggingface/hub", f"--env=HF_HUB_OFFLINE={int(plan.offline)}"]
-    if plan.on_host_network or hub.needs_loopback(plan.network, os.environ):
-        options.append("--network=host")
-    with ui.step(f"Downloading {plan.model}"), container_name(engine, "test") as name:
-        command = ("--", plan.image, "-c", _DOWNLOAD, plan.model)
-        done = engine.run("run", f"--name={name}", *options, *command, check=False)
+    with ui.step(f"Downloading {plan.model}"):
+        done = run_container(engine, "test", plan.image, options, command)
     if done.returncode:
         said = done.stderr.strip().rpartition("\n")[2]
         raise ToolError(

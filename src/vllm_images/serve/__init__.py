@@ -14,12 +14,14 @@ from dataclasses import replace
 
 import httpx
 
-from vllm_images import hub, serve_checks, serve_container, ui
 from vllm_images import model as models
+from vllm_images import ui
 from vllm_images.credentials import redact
-from vllm_images.engine import Engine, container_name
+from vllm_images.engine import Engine
 from vllm_images.network import host_network
-from vllm_images.serve_plan import Plan
+from vllm_images.serve import checks
+from vllm_images.serve.container import Server
+from vllm_images.serve.plan import Plan
 from vllm_tools.image.start import api_key, key_middleware
 from vllm_tools.spec.errors import ToolError
 
@@ -40,11 +42,11 @@ def preflight(
     held: models.Model | None = None,
 ) -> None:
     """Refuse, before an image is built, what could not be served afterwards. `held` is the image's own model."""
-    serve_checks.arguments(vllm_args)
-    serve_checks.engine_fits(engine, device)
-    serve_checks.free_address(engine, host, port)
+    checks.arguments(vllm_args)
+    checks.engine_fits(engine, device)
+    checks.free_address(engine, host, port)
     if not models.if_meant(held, model, vllm_args):
-        serve_checks.model_source(engine, host_network(), model)
+        checks.model_source(engine, host_network(), model)
 
 
 def with_model(plan: Plan) -> Plan:
@@ -52,13 +54,11 @@ def with_model(plan: Plan) -> Plan:
     model, network = plan.model, plan.network
     if held := models.if_meant(models.of_image(plan.engine, plan.image), model, plan.vllm_args):
         return replace(plan, held=held)
-    if problem := serve_checks.model_source(plan.engine, network, model, plan.image):
-        ui.warn(f"serving the copy of {model} that was downloaded earlier. {problem.cause}")
-        return replace(plan, offline=True)
-    if not os.path.exists(model) and hub.token_is_rejected(model, network, os.environ):
-        ui.warn(f"the Hub rejects your token, so {model} is downloaded without it. {hub.RENEW_TOKEN}")
-        return replace(plan, anonymous=True)
-    return plan
+    if not (access := checks.model_source(plan.engine, network, model, plan.image)):
+        return plan
+    if access.problem:
+        ui.warn(f"serving the copy of {model} that was downloaded earlier. {access.problem.cause}")
+    return replace(plan, offline=bool(access.problem), anonymous=not access.token)
 
 
 def serve(
@@ -71,68 +71,57 @@ def serve(
     port: int = 8000,
 ) -> int:
     """Run until a stop signal comes, and return a shell's exit status. A server that ends without one is an error."""
-    serve_checks.arguments(vllm_args)
-    serve_checks.image_fits(engine, image, device)
-    address = serve_checks.free_address(engine, host, port)
+    checks.arguments(vllm_args)
+    checks.image_fits(engine, image, device)
+    address = checks.free_address(engine, host, port)
     plan = with_model(Plan(engine, host_network(), image, model, vllm_args, device, address, port))
-    plan = serve_checks.reach_loopback(plan)
+    plan = checks.reach_loopback(plan)
     if not address.is_loopback and not plan.key:
         plan = replace(plan, made_key=secrets.token_hex(24))
 
-    with _stop_signals() as received, container_name(engine, f"serve-{port}") as name:
+    with _stop_signals() as received:
         try:
-            creator = replace(engine, env=engine.env | plan.variables())
-            creator.run("create", f"--name={name}", *plan.create_arguments())
-            ui.say(f"Starting {model} in the container {name}. Ctrl-C stops it.")
-            _attend(plan, name, received)
+            with plan.created(f"serve-{port}", plan.create_arguments()) as server:
+                ui.say(f"Starting {model} in the container {server.name}. Ctrl-C stops it.")
+                _attend(plan, server, received)
         except ToolError:
             if not received:  # Ctrl-C also ends the `docker` that was running.
                 raise
     return 128 + received[0] if received else 0
 
 
-def _attend(plan: Plan, name: str, received: list[int]) -> None:
+def _attend(plan: Plan, server: Server, received: list[int]) -> None:
     errors: list[str] = []
-    # In its own session the terminal's Ctrl-C misses it, so the log goes on while the server stops.
-    with subprocess.Popen(
-        plan.engine.command("start", "--attach", name),
-        env=plan.engine.env,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        start_new_session=True,
-    ) as attached:
+    with server.start_attached() as attached:
         relay = threading.Thread(target=_relay, args=(attached.stdout, errors))
         relay.start()
         try:
-            ready = _watch(plan, name, attached, received)
+            ready = _watch(plan, server, attached, received)
         finally:
             if attached.poll() is None:
-                plan.engine.run("stop", "-t", "20", name, check=False)
-                plan.engine.run("kill", name, check=False)  # A second Ctrl-C ends the waiting above.
+                plan.engine.run("stop", "-t", "20", server.name, check=False)
+                plan.engine.run("kill", server.name, check=False)  # A second Ctrl-C ends the wait above.
                 with suppress(subprocess.TimeoutExpired):
                     attached.wait(20)  # It ends when the engine has removed the container.
                 attached.kill()
             relay.join()
     if received:
         return
-    if attached.returncode or not ready or not serve_container.was_asked_to_stop(plan.engine, name):
-        raise _died(attached.returncode, ready, errors, serve_container.ran_out_of_memory(plan.engine, name))
+    if attached.returncode or not ready or not server.was_asked_to_stop():
+        raise _died(attached.returncode, ready, errors, out_of_memory=bool(server.events("oom")))
     ui.say("The server was stopped through the engine.")
 
 
-def _watch(plan: Plan, name: str, attached: subprocess.Popen[str], received: list[int]) -> bool:
+def _watch(plan: Plan, server: Server, attached: subprocess.Popen[str], received: list[int]) -> bool:
     """Say so when the server is ready, and wait for the end. Returns whether it ever was ready."""
     started, ready = time.monotonic(), False
-    with httpx.Client(base_url=plan.url, trust_env=False, timeout=3) as client:
+    with server.http(timeout=3) as client:
         while not received and attached.poll() is None:
             with suppress(httpx.TransportError):
                 if (
                     not ready
                     and client.get("/health").status_code == 200
-                    and serve_container.owns_port(plan.engine, name, plan.port, plan.on_host_network)
+                    and server.owns_port(plan.port, plan.on_host_network)
                 ):
                     _announce(plan, client, time.monotonic() - started)
                     ready = True

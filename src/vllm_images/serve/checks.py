@@ -3,16 +3,17 @@
 import errno
 import os
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from urllib.parse import urlsplit
 
-from vllm_images import gpus, hub, serve_container, ui
+from vllm_images import gpus, hub, ui
 from vllm_images.credentials import redact
-from vllm_images.engine import Engine, endpoint, labels_of, look_into, shares_loopback
+from vllm_images.engine import Engine, endpoint, labels_of, look_into, require_image, shares_loopback
 from vllm_images.network import Network, on_loopback
-from vllm_images.serve_plan import Plan, mount, read_options, volume
+from vllm_images.serve.container import earlier_server
+from vllm_images.serve.plan import Plan, mount, read_options, volume
 from vllm_tools.image.start import api_key
 from vllm_tools.spec.errors import ToolError
 
@@ -74,7 +75,7 @@ def free_address(engine: Engine, host: str, port: int) -> IPv4Address | IPv6Addr
             f"{host!r} is not an IP address of this machine.",
             "Use --host 127.0.0.1 for this machine alone, or 0.0.0.0 for all its addresses.",
         ) from error
-    if name := serve_container.earlier_server(engine, address, port):
+    if name := earlier_server(engine, address, port):
         raise ToolError(
             f"Port {port} on {host} is in use: the server in {name} is starting on it.",
             f"Stop that one (`docker stop {name}`), or choose another --port.",
@@ -103,20 +104,15 @@ def reach_loopback(plan: Plan) -> Plan:
 
 
 def image_fits(engine: Engine, image: str, device: str) -> None:
-    if not (details := engine.inspect_image(image)):
-        raise ToolError(f"The engine has no image {image}.", "Build or pull it, or leave --image out.")
-    labels_fit(image, labels_of(details), device)
-
-
-def labels_fit(image: str, labels: Mapping[str, str], device: str) -> None:
+    labels = labels_of(require_image(engine, image))
     if (target := labels.get("vllm-images.target", "vllm-openai")) != "vllm-openai":
         raise ToolError(f"{image} is a {target} image, which starts no server.", "Use a vllm-openai image.")
     if (built_for := labels.get("vllm-images.device", device)) != device:
         raise ToolError(f"{image} was built for {built_for}, not {device}.", f"Add --device {built_for}.")
 
 
-def model_source(engine: Engine, network: Network, model: str, image: str | None = None) -> ToolError | None:
-    """Raise if the model cannot be had. If only the volume has it, return what is wrong with the Hub."""
+def model_source(engine: Engine, network: Network, model: str, image: str | None = None) -> hub.Access | None:
+    """Raise if the model cannot be had. There is no answer for a folder, and one with a problem for a cached copy."""
     if os.path.exists(model):
         if not os.access(model, os.R_OK):
             raise ToolError(f"{model} is not readable by this user.", "Change its permissions.")
@@ -131,10 +127,10 @@ def model_source(engine: Engine, network: Network, model: str, image: str | None
             f"{model!r} is neither a folder here nor the name of a model.",
             "Give a Hugging Face name (OWNER/NAME) or the path of a model folder.",
         )
-    problem = hub.why_unavailable(model, network, os.environ)
-    if problem and not _may_be_cached(engine, model, image):
-        raise problem
-    return problem
+    access = hub.access(model, network)
+    if access.problem and not _may_be_cached(engine, model, image):
+        raise access.problem
+    return access
 
 
 def _may_be_cached(engine: Engine, model: str, image: str | None) -> bool:
