@@ -14,7 +14,6 @@ from vllm_images import engine, ui
 from vllm_images import model as models
 from vllm_images.build import build, build_if_missing, print_commands
 from vllm_images.build.request import DEVICES, Request, bad_option
-from vllm_images.help_page import GroupedCommand
 from vllm_images.image_file import model as image_files
 from vllm_images.image_file.apply import apply
 from vllm_images.serve.container import START_SECONDS
@@ -28,7 +27,6 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
 )
 engine_app = typer.Typer(help="The private engine, for machines that have none.", no_args_is_help=True)
 app.add_typer(engine_app, name="engine")
@@ -36,31 +34,40 @@ Option = typer.Option
 _CHECK_THE_PATH = "check that path's permissions, and that its disk has room"
 
 
-def declared(name: str, **settings: Any) -> Any:
-    """The flag of that Python name, with the placeholder and help that spec.options gives it."""
+# The groups of --help. A page lists them in the order of the command's parameters.
+WHICH, PACKAGES, MODEL, OWN = "Which image", "Packages", "The model in the image", "Your own vLLM"
+CPU, CUDA, RESULT, RUN = "CPU images", "CUDA images", "The result", "How the build runs"
+
+
+def flag(group: str, usage: str, help: str, **settings: Any) -> Any:
+    """`usage` is the flag with its placeholder."""
+    name, _, placeholder = usage.partition(" ")
+    return Option(name, metavar=placeholder or None, help=help, rich_help_panel=group, **settings)
+
+
+def declared(group: str, name: str, **settings: Any) -> Any:
+    """The flag of that Python name, as spec.options gives it."""
     option = next(option for option in OPTIONS if option.name == name)
-    flag, _, placeholder = option.flag.partition(" ")
-    return Option(flag, metavar=placeholder or None, help=option.help, **settings)
+    return flag(group, option.flag, option.help, **settings)
 
 
-Device = Annotated[str | None, Option(metavar="|".join(DEVICES), help="Which image. The default is cpu.")]
-File = Annotated[Path | None, Option(metavar="F", help=f"An image file, instead of ./{image_files.NAME}.")]
-Apt = Annotated[list[str] | None, declared("apt")]
+Words = list[str] | None
+Device = Annotated[str | None, flag(WHICH, f"--device {'|'.join(DEVICES)}", "The default is cpu.")]
+File = Annotated[Path | None, flag(WHICH, "--file F", f"An image file, instead of ./{image_files.NAME}.")]
+Apt = Annotated[Words, declared(PACKAGES, "apt")]
 Targets = Annotated[
-    list[str] | None,
-    Option("--target", metavar="T", help="vllm-openai (default), vllm-test, vllm-dev, vllm-wheel."),
+    Words, flag(WHICH, "--target T", "vllm-openai (default), vllm-test, vllm-dev, vllm-wheel.")
 ]
-Release = Annotated[str | None, declared("release")]
-Sources = Annotated[str, declared("sources", envvar="SOURCES")]
-Wheelhouse = Annotated[Path | None, declared("wheelhouse")]
-Extras = Annotated[list[str] | None, declared("extra")]
-OverrideTritonKernels = Annotated[bool, declared("override_triton_kernels")]
-Refresh = Annotated[bool, declared("refresh")]
-ModelName = Annotated[list[str] | None, declared("model")]
-ModelInclude = Annotated[list[str] | None, declared("model_include")]
-VllmArgs = Annotated[
-    list[str] | None, typer.Argument(metavar="[-- VLLM ARGS]", help="Arguments for `vllm serve`.")
-]
+Release = Annotated[str | None, declared(WHICH, "release")]
+Sources = Annotated[str, declared(WHICH, "sources", envvar="SOURCES")]
+Wheelhouse = Annotated[Path | None, declared(PACKAGES, "wheelhouse")]
+Extras = Annotated[Words, declared(PACKAGES, "extra")]
+OverrideTritonKernels = Annotated[bool, declared(CUDA, "override_triton_kernels")]
+Refresh = Annotated[bool, declared(PACKAGES, "refresh")]
+ModelName = Annotated[Words, declared(MODEL, "model")]
+ModelInclude = Annotated[Words, declared(MODEL, "model_include")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
+VllmArgs = Annotated[Words, typer.Argument(metavar="-- VLLM ARGS", help="Arguments for `vllm serve`.")]
 Image = Annotated[str, typer.Argument(metavar="IMAGE", help="An image that the engine has.")]
 
 
@@ -119,54 +126,48 @@ def _global_options(
     pass
 
 
-@app.command("build", cls=GroupedCommand)
+@app.command("build")
 def build_command(
+    file: File = None,
     device: Device = None,
     targets: Targets = None,
     release: Release = None,
     sources: Sources = "auto",
-    tags: Annotated[
-        list[str] | None,
-        Option("--tag", metavar="NAME", help="Instead of TARGET:DEVICE. Repeat it for more names."),
-    ] = None,
-    cpu_isa: Annotated[str | None, declared("cpu_isa")] = None,
-    wheelhouse: Wheelhouse = None,
-    source: Annotated[Path | None, declared("source")] = None,
-    patches: Annotated[list[Path] | None, declared("patch")] = None,
+    platform: Annotated[str | None, flag(WHICH, "--platform P", "linux/amd64 or linux/arm64.")] = None,
     extras: Extras = None,
-    additions: Annotated[list[str] | None, declared("with")] = None,
-    platform: Annotated[str | None, Option(metavar="P", help="linux/amd64 or linux/arm64.")] = None,
-    onednn: Annotated[Path | None, declared("onednn")] = None,
-    flashinfer_kernels: Annotated[bool, declared("flashinfer_kernels")] = False,
-    override_triton_kernels: OverrideTritonKernels = False,
-    offline: Annotated[Path | None, declared("offline")] = None,
-    output: Annotated[Path, Option(metavar="DIR", help="Where vllm-wheel goes.")] = Path("dist"),
-    refresh: Refresh = False,
-    no_cache: Annotated[bool, Option("--no-cache", help="Run every step again.")] = False,
-    push: Annotated[bool, Option("--push", help="Push --tag, with zstd layers.")] = False,
-    builder: Annotated[str | None, Option(metavar="NAME", help="A buildx builder.")] = None,
-    cache_from: Annotated[
-        list[str] | None,
-        Option(metavar="SPEC", help="A cache to read: an image's name, or buildx's type=... form."),
-    ] = None,
-    cache_to: Annotated[
-        list[str] | None, Option(metavar="SPEC", help="A cache to write, in the same forms.")
-    ] = None,
-    verbose: Annotated[bool, Option("--verbose", help="Show buildx's whole output.")] = False,
-    print_only: Annotated[bool, Option("--print", help="Print the buildx command. Needs no engine.")] = False,
-    file: File = None,
+    additions: Annotated[Words, declared(PACKAGES, "with")] = None,
     apt: Apt = None,
-    labels: Annotated[
-        list[str] | None, Option("--label", metavar="KEY=VALUE", help="A label for the image.")
-    ] = None,
-    gpu: Annotated[list[str] | None, declared("gpu")] = None,
+    wheelhouse: Wheelhouse = None,
+    refresh: Refresh = False,
     model: ModelName = None,
     model_include: ModelInclude = None,
     vllm_args: VllmArgs = None,
-    user: Annotated[str | None, declared("user")] = None,
-    compile_kernels: Annotated[bool, declared("compile_kernels")] = False,
-    cutlass: Annotated[Path | None, declared("cutlass")] = None,
-    cuda_compat: Annotated[Path | None, declared("cuda_compat")] = None,
+    patches: Annotated[list[Path] | None, declared(OWN, "patch")] = None,
+    source: Annotated[Path | None, declared(OWN, "source")] = None,
+    compile_kernels: Annotated[bool, declared(OWN, "compile_kernels")] = False,
+    cpu_isa: Annotated[str | None, declared(CPU, "cpu_isa")] = None,
+    onednn: Annotated[Path | None, declared(CPU, "onednn")] = None,
+    gpu: Annotated[Words, declared(CUDA, "gpu")] = None,
+    cuda_compat: Annotated[Path | None, declared(CUDA, "cuda_compat")] = None,
+    cutlass: Annotated[Path | None, declared(CUDA, "cutlass")] = None,
+    flashinfer_kernels: Annotated[bool, declared(CUDA, "flashinfer_kernels")] = False,
+    override_triton_kernels: OverrideTritonKernels = False,
+    tags: Annotated[
+        Words, flag(RESULT, "--tag NAME", "Instead of TARGET:DEVICE. Repeat it for more names.")
+    ] = None,
+    labels: Annotated[Words, flag(RESULT, "--label KEY=VALUE", "A label for the image.")] = None,
+    user: Annotated[str | None, declared(RESULT, "user")] = None,
+    push: Annotated[bool, flag(RESULT, "--push", "Push --tag, with zstd layers.")] = False,
+    output: Annotated[Path, flag(RESULT, "--output DIR", "Where vllm-wheel goes.")] = Path("dist"),
+    offline: Annotated[Path | None, declared(RUN, "offline")] = None,
+    builder: Annotated[str | None, flag(RUN, "--builder NAME", "A buildx builder.")] = None,
+    cache_from: Annotated[
+        Words, flag(RUN, "--cache-from SPEC", "A cache to read: an image's name, or buildx's type=... form.")
+    ] = None,
+    cache_to: Annotated[Words, flag(RUN, "--cache-to SPEC", "A cache to write, in the same forms.")] = None,
+    no_cache: Annotated[bool, flag(RUN, "--no-cache", "Run every step again.")] = False,
+    verbose: Annotated[bool, flag(RUN, "--verbose", "Show buildx's whole output.")] = False,
+    print_only: Annotated[bool, flag(RUN, "--print", "Print the buildx command. Needs no engine.")] = False,
 ) -> None:
     """Build images. With --model, the image serves that model with the VLLM ARGS."""
     request = _request(locals())
@@ -176,12 +177,12 @@ def build_command(
         build(request)
 
 
-@app.command("serve", cls=GroupedCommand)
+@app.command("serve")
 def serve_command(
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[MODEL] [-- VLLM ARGS]",
+            metavar="MODEL -- VLLM ARGS",
             help="A Hub name or a folder, and arguments for `vllm serve`. "
             "The default is the image's model, or a small one.",
         ),
@@ -189,7 +190,7 @@ def serve_command(
     device: Device = None,
     release: Release = None,
     sources: Sources = "auto",
-    image: Annotated[str | None, Option(metavar="NAME", help="Serve this image, and build nothing.")] = None,
+    image: Annotated[str | None, flag(WHICH, "--image NAME", "Serve this image, and build nothing.")] = None,
     host: Annotated[
         str, Option(metavar="ADDRESS", help="0.0.0.0 opens the server to other machines.")
     ] = "127.0.0.1",
@@ -217,7 +218,7 @@ def serve_command(
     )
 
 
-@app.command("warm", cls=GroupedCommand)
+@app.command("warm")
 def warm_command(
     image: Image,
     tag: Annotated[str, Option(metavar="NAME", help="The name of the warmed image.")],
@@ -229,10 +230,10 @@ def warm_command(
     warm(engine.connect(buildx=False, create=False), image, tag, vllm_args or [])
 
 
-@app.command("doctor", cls=GroupedCommand)
+@app.command("doctor")
 def doctor_command(
     image: Image,
-    as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+    as_json: AsJson = False,
     gpu: Annotated[bool, Option("--gpu", help="Also load and run kernels on a GPU.")] = False,
     timeout: Annotated[
         float, Option(metavar="SECONDS", min=1, help="The time allowed for all checks.")
@@ -245,7 +246,7 @@ def doctor_command(
         raise typer.Exit(doctor(engine.connect(buildx=False, create=False), image, as_json, gpu, timeout))
 
 
-@app.command("test", cls=GroupedCommand)
+@app.command("test")
 def test_command(
     image: Image,
     model: Annotated[
@@ -268,11 +269,11 @@ def test_command(
         raise typer.Exit(accept(docker, image, model, junit, timeout, not no_server_test))
 
 
-@app.command("diff", cls=GroupedCommand)
+@app.command("diff")
 def diff_command(
     old: Annotated[str, typer.Argument(metavar="OLD", help="An image that the engine has.")],
     new: Annotated[str, typer.Argument(metavar="NEW", help="The image to compare with it.")],
-    as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+    as_json: AsJson = False,
     markdown: Annotated[bool, Option("--markdown", help="Print Markdown, for a pull request.")] = False,
 ) -> None:
     """Compare two images. Exit 0: no difference; 1: differences; 2: could not compare."""
@@ -285,11 +286,11 @@ def diff_command(
         raise typer.Exit(diff(engine.connect(buildx=False, create=False), old, new, form))
 
 
-@app.command("lock", cls=GroupedCommand)
+@app.command("lock")
 def lock_command(
     release: Annotated[
         str | None,
-        typer.Argument(metavar="[RELEASE]", help="A vLLM release. Without one, the image file is locked."),
+        typer.Argument(metavar="RELEASE", help="A vLLM release. Without one, the image file is locked."),
     ] = None,
     upgrade: Annotated[
         list[str] | None, Option("--upgrade-package", metavar="NAME[==V]", help="Move this pin.")
@@ -332,10 +333,10 @@ def lock_command(
         lock_file(image_file, device, upgrade or [], upgrade_all, markdown)
 
 
-@app.command("init", cls=GroupedCommand)
+@app.command("init")
 def init_command(
     folder: Annotated[
-        Path, typer.Argument(metavar="[DIR]", help="The default is the current folder.")
+        Path, typer.Argument(metavar="DIR", help="The default is the current folder.")
     ] = Path(),
 ) -> None:
     """Write a commented vllm-image.toml."""
@@ -344,7 +345,7 @@ def init_command(
     init(folder)
 
 
-@app.command("fetch", cls=GroupedCommand)
+@app.command("fetch")
 def fetch_command(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to make or to complete.")],
     device: Device = None,
@@ -367,7 +368,7 @@ def fetch_command(
     fetch(_request(locals()), folder)
 
 
-@app.command("report", cls=GroupedCommand)
+@app.command("report")
 def report_command(
     image: Image,
     output: Annotated[Path, Option(metavar="DIR", help="Where the page and the SBOM go.")] = Path(),
