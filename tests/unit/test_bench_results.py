@@ -1,10 +1,8 @@
-"""How `make bench` turns samples into a table and a chart."""
-
-from xml.etree import ElementTree
+"""How `make bench` turns samples into a table."""
 
 import pytest
 
-from side_by_side import chart, results
+from side_by_side import results
 from side_by_side.__main__ import parse
 from side_by_side.results import Figure
 
@@ -40,23 +38,7 @@ def test_a_part_replaces_only_its_own_results(tmp_path):
     assert [(figure.name, figure.ours) for figure in kept] == [("Pull", [3]), ("Start", [2])]
 
 
-def test_the_charts_bars_are_to_scale():
-    figures = [Figure("a < b", "s", target=0.6, ours=[5], baseline=[10]), Figure("Size", "GB", ours=[1])]
-    svg = ElementTree.fromstring(chart.draw(figures))
-    _, baseline, ours = (shape.get("width") for shape in svg.findall("{*}rect"))
-    assert int(ours) / int(baseline) == 0.5
-    assert {"a < b", "0.50x"} <= {text.text for text in svg.findall("{*}text")}
-
-
 def test_no_rounds_is_refused(capsys):
     with pytest.raises(SystemExit):
         parse(["--rounds", "0"])
     assert "--rounds must be 1 or more" in capsys.readouterr().err
-
-
-def test_the_phases_are_stacked_on_one_scale():
-    phases = [Figure("Imports", "s", ours=[5], baseline=[10]), Figure("A & B", "s", ours=[1], baseline=[50])]
-    drawn = ElementTree.fromstring(chart.stack(phases))
-    widths = [float(shape.get("width")) for shape in drawn if shape.get("height") == "20"]
-    assert widths == [100, 500, 50, 10]
-    assert "A & B: 1.0 s, baseline 50.0 s" in [shape.text for shape in drawn]

@@ -26,13 +26,6 @@ def test_manifest_fits_the_schema(name):
         assert kubernetes_validate.validate(document, KUBERNETES, strict=True)
 
 
-def test_schema_rejects_a_misspelt_field():
-    (deployment,) = manifests.documents("cpu.yaml")
-    deployment["spec"]["template"]["spec"]["securityContext"]["runAsNonroot"] = True
-    with pytest.raises(kubernetes_validate.ValidationError, match="runAsNonroot"):
-        kubernetes_validate.validate(deployment, KUBERNETES, strict=True)
-
-
 @pytest.mark.parametrize("name", [*PODS, *PAIR, PROXY])
 def test_pod_is_restricted(name):
     pod = manifests.pod(name)

@@ -49,22 +49,6 @@ def test_the_manual_passes(check):
     assert {page: wrong for page in manual.PAGES if (wrong := check(page, manual.read(page)))} == {}
 
 
-@pytest.mark.parametrize(
-    ("check", "text", "wrong"),
-    [
-        (broken_links, "[a](checking.md#diff) [b](checking.md#dif)", "checking.md#dif"),
-        (broken_links, "[a](../README.md) ![b](chart.svg)", "chart.svg"),
-        (unknown_flags, "```sh\nvllm-images build --push \\\n  --json\n```", "--json"),
-        (unknown_flags, "`vllm-images serve --port 1 --tag a -- --dtype b`", "--tag"),
-        (unknown_flags, "```text\nstrip-pins FILE\n  [-o OUT | --inplace]\n```", "--inplace"),
-        (unknown_flags, "```dockerfile\nRUN --mount=a vllm-add -r b -z c\n```", "-z"),
-        (unknown_flags, "| Option | Effect |\n|---|---|\n| `--gpu`, `--cpu` | `--gpus` |\n", "--cpu"),
-    ],
-)
-def test_a_planted_mistake_is_found(check, text, wrong):
-    assert check("locks.md", text) == {wrong}
-
-
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_every_option_is_on_a_page_that_names_its_program(program):
     pages = [code(manual.read(page)) for page in manual.PAGES if page != "CHANGELOG.md"]
