@@ -1,5 +1,6 @@
 """The Hugging Face Hub: what a container needs to reach it, and whether it has a model for this user."""
 
+import logging
 import os
 import re
 from http import HTTPStatus
@@ -63,11 +64,11 @@ def is_model_name(model: str) -> bool:
 
 def access(model: str, network: Network) -> Access:
     """Also sets the Hub's client up for this host, so call it before any other use of that."""
-    from huggingface_hub.utils import logging
+    from huggingface_hub.utils.logging import set_verbosity
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if "HF_HUB_VERBOSITY" not in os.environ:
-        logging.set_verbosity(logging.ERROR)
+        set_verbosity(logging.ERROR)
         disable_progress_bars()
     endpoint = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
     require_http(endpoint, "HF_ENDPOINT")

@@ -78,6 +78,12 @@ def test_each_large_layer_is_put_down_to_its_changed_packages():
     assert json.loads(forms.as_json(compare(old, new)))["pulled"][-1]["packages"] == ["vllm"]
 
 
+def test_an_override_is_not_blamed_for_the_layer_that_it_covers():
+    old = release("abcdef", "3.0", dependencies="same==1\nsix==1")
+    difference = compare(old, release("abcxyz", "3.0", dependencies="same==1", additions="six==2"))
+    assert difference.causes(difference.pulled[0]) == []
+
+
 def test_no_package_is_blamed_if_the_old_image_has_no_locks():
     difference = compare(release("abcdef", "3.0"), release("avwxyz", "3.0", torch="torch==2"))
     assert {difference.causes(layer) for layer in difference.pulled} == {None}

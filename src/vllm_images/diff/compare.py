@@ -6,11 +6,13 @@ from itertools import takewhile
 
 from vllm_images.diff.sections import sections
 from vllm_images.report.inventory import Inventory, Layer
+from vllm_tools.spec.changes import FROM_IMAGE_FILE
 
+_ADDITIONS = FROM_IMAGE_FILE.removesuffix(".txt")
 # How our Dockerfiles make a layer of Python packages, and the name of that step's lock in the image.
 _STEPS = {
     r"/step/install ([\w-]+)": r"\1",
-    r"/step/add\b": "additions",
+    r"/step/add\b": _ADDITIONS,
     r"^COPY /out/(binaries|python)/ ": "vllm",
 }
 
@@ -55,9 +57,17 @@ class Difference:
             return [change.name for change in debian if change.old and change.new] or None
         for pattern, name in _STEPS.items():
             if self.old.locks and (step := re.search(pattern, layer.command)):
-                before, after = (side.locks.get(step.expand(name), {}) for side in (self.old, self.new))
-                return sorted({package for package, _ in before.items() ^ after.items()})
+                return self._changed_in(step.expand(name))
         return None
+
+    def _changed_in(self, lock: str) -> list[str]:
+        before, after = (side.locks.get(lock, {}) for side in (self.old, self.new))
+        changed = {package for package, _ in before.items() ^ after.items()}
+        if lock != _ADDITIONS:  # An override leaves the lock of the layer that it covers, but not that layer.
+            changed -= {
+                package for side in (self.old, self.new) for package in side.locks.get(_ADDITIONS, {})
+            }
+        return sorted(changed)
 
 
 def compare(old: Inventory, new: Inventory) -> Difference:
