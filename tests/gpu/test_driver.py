@@ -9,7 +9,7 @@ import pytest
 
 from vllm_tools.common.gpu import compat, driver
 from vllm_tools.image.start import arguments, check_gpu
-from vllm_tools.image.start.findings import Start
+from vllm_tools.image.start.findings import Start, message
 from vllm_tools.image.start.system import System
 from vllm_tools.image.verify.doctor.context import Context
 from vllm_tools.image.verify.doctor.probes import PROBES
@@ -27,7 +27,7 @@ def test_the_launcher_and_the_doctor_name_the_same_units(switch, monkeypatch, tm
         pytest.skip("the image was built without --cuda-compat")
     site = str(Path(find_spec("vllm").origin).parents[1])
     start = Start(None, arguments.Options(), os.environ, System(), os.getuid(), site=site)
-    predicted = "\n".join(map(str, check_gpu.gpu(start)))
+    predicted = "\n".join(map(message, check_gpu.gpu(start)))
 
     probes = [probe for probe in PROBES if probe.check == "gpu-code"]
     findings = run_probes(probes, Context("", "cuda", True, str(tmp_path)), timeout=300)

@@ -5,7 +5,7 @@ import json
 
 from support.stand_in_driver import ANSWERING_DRIVER
 from vllm_tools.image.start import arguments
-from vllm_tools.image.start.findings import Start
+from vllm_tools.image.start.findings import Start, message
 from vllm_tools.image.start.system import System
 from vllm_tools.spec.facts import Facts
 
@@ -65,7 +65,7 @@ def start(system, words="", environ=None, uid=2000, **image):
 
 def assert_outcome(findings, expected):
     """`expected` is None for silence, or the level and a piece of the message."""
-    messages = [str(finding) for finding in findings]
+    messages = [message(finding) for finding in findings]
     if expected is None:
         assert messages == [], messages
     else:

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from vllm_images import cli, hub, network, ui
-from vllm_images.acceptance.results import Result, junit
+from vllm_images.acceptance.results import Case, junit
 from vllm_images.build.progress import follow
 from vllm_images.build.recipe import make_recipe
 from vllm_images.build.request import Request
@@ -17,6 +17,7 @@ from vllm_images.model import Model
 from vllm_images.network import Network, host_network, url_login
 from vllm_images.report.inventory import assemble
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.findings import Finding
 
 PASSWORDS = [f"Zq1{middle}Xv2" for middle in ("", "/", "#", "?", "@", " ", "@a/", "[", ":", "\n", '"', "é")]
 PASSWORDS += ["8080/Xv2", "Zq1@example.org/Xv2"]
@@ -129,7 +130,7 @@ def test_a_caches_key_is_not_printed():
 def test_a_junit_file_holds_no_secret_of_the_commands_arguments_or_environment(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["vllm-images", "test", "--", "--api-key", "Zq1madeup"])
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "Xv2madeup")
-    result = Result("server", "start", "failed", "it stopped", "given Zq1madeup and Xv2madeup")
+    result = Case("server", Finding("start", "fault", "it stopped", ["given Zq1madeup and Xv2madeup"]))
     assert b"given *** and ***" in junit("image", [result])
 
 

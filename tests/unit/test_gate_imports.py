@@ -19,13 +19,13 @@ EXTENSION = sysconfig.get_config_var("EXT_SUFFIX")
 NEVER_IMPORTED = "raise SystemExit('the gate imported this')"
 OUR_CODE = [str(Path(package.__file__).parents[1]) for package in (vllm_tools, packaging)]
 CHECK = """
-import dataclasses, json, pathlib, sys
+import json, pathlib, sys
 sys.path += sys.argv[1:]
 from vllm_tools.image.verify.gate import Environment, imports
 root = pathlib.Path(sys.prefix)
 environment = Environment.current(root / "image.json", root / "lock")
 print()
-print(json.dumps([dataclasses.asdict(imports.check(environment)), sorted(environment.installed)]))
+print(json.dumps([imports.check(environment)._asdict(), sorted(environment.installed)]))
 """
 
 

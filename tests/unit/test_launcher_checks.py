@@ -8,7 +8,7 @@ import pytest
 
 from support.launcher import POD, assert_outcome, machine, start
 from vllm_tools.image.start import caches, check_cpu, check_gpu, check_storage, checks
-from vllm_tools.image.start.findings import GIB, MIB
+from vllm_tools.image.start.findings import GIB, MIB, message
 from vllm_tools.spec.devices import DEVICES
 
 AVX512 = "avx2 avx512f avx512vl avx512bw avx512dq"
@@ -148,7 +148,7 @@ def everything(tmp_path, device, **environ):
     system = machine(tmp_path, {"/proc/cpuinfo": "flags : sse\n"})
     environ = {"XDG_CACHE_HOME": str(tmp_path), **environ}
     environ |= caches.variables(environ, 2000, system)
-    return "\n".join(map(str, checks.run(start(system, environ=environ, device=device))))
+    return "\n".join(map(message, checks.run(start(system, environ=environ, device=device))))
 
 
 @pytest.mark.parametrize("device", DEVICES)

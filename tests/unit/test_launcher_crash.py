@@ -10,7 +10,7 @@ import pytest
 
 from support.launcher import POD, machine
 from vllm_tools.image.start import commands, crash
-from vllm_tools.image.start.findings import GIB
+from vllm_tools.image.start.findings import GIB, message
 
 V2 = {"memory.max": 3 * GIB, "memory.events": "low 0\nmax 9\noom 5\noom_kill 2\noom_group_kill 1"}
 V1 = {"memory.limit_in_bytes": 3 * GIB, "memory.oom_control": "oom_kill_disable 0\nunder_oom 0\noom_kill 2"}
@@ -64,8 +64,8 @@ def test_status_and_message(tmp_path, status, kills, limit, environ, expected, p
     system = machine(tmp_path, {"/sys/fs/cgroup/memory.max": f"{limit}\n"})
     code, finding = crash.explain(status, kills, system, environ)
     assert code == expected
-    assert all(piece in str(finding) for piece in pieces), finding
-    assert ("memory" in str(finding)) == bool(kills)
+    assert all(piece in message(finding) for piece in pieces), finding
+    assert ("memory" in message(finding)) == bool(kills)
 
 
 @pytest.fixture

@@ -107,7 +107,7 @@ def test_the_start_stops_when_no_gpu_has_kernels(check, host, monkeypatch, secon
     found = driver.ask({"LD_LIBRARY_PATH": str(host / "driver"), "STAND_IN_GPU": "70"}, driver.LIBRARY)
     two = found._replace(gpus=(found.gpus[0], found.gpus[0]._replace(capability=second)))
     monkeypatch.setattr(driver, "ask", lambda *_: two)
-    assert {finding.fatal for finding in check({})} == {fatal}
+    assert {finding.status == "fault" for finding in check({})} == {fatal}
 
 
 def test_libraries_that_are_too_old_are_no_way_out(tmp_path):
@@ -148,7 +148,7 @@ def test_closed_device_files_are_named(check, monkeypatch, mode, group, environ,
     monkeypatch.setattr(os, "stat", status)
     findings = check(environ | {"STAND_IN_ERROR": "100"}, files=["/dev/nvidia0"])
     assert_outcome(findings, expected)
-    assert f"/dev/nvidia0 (owner 0, group {group}, mode {mode:04o})" in findings[0].cause
+    assert f"/dev/nvidia0 (owner 0, group {group}, mode {mode:04o})" in findings[0].summary
 
 
 @pytest.mark.parametrize(

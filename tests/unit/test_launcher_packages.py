@@ -69,8 +69,8 @@ def test_the_waiver_that_the_error_names_lets_the_server_start(findings, file):
 
 def test_both_copies_are_named(findings, tmp_path):
     (finding,) = findings("deps/torch/__init__.py")
-    assert f"{tmp_path}/deps/torch/__init__.py" in finding.cause
-    assert f"{tmp_path}/site/torch/__init__.py" in finding.cause
+    assert f"{tmp_path}/deps/torch/__init__.py" in finding.summary
+    assert f"{tmp_path}/site/torch/__init__.py" in finding.summary
 
 
 def test_an_editable_install_is_the_images_own_copy(findings):

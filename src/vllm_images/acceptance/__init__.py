@@ -9,15 +9,15 @@ from pathlib import Path
 from vllm_images import gpus, ui
 from vllm_images.acceptance import checks
 from vllm_images.acceptance.pod import Pod, prepare_pod
-from vllm_images.acceptance.results import Result, junit
+from vllm_images.acceptance.results import Case, junit, totals
 from vllm_images.doctor import examine
 from vllm_images.engine import Engine, labels_of, require_image
 from vllm_images.serve.checks import engine_fits
 from vllm_images.serve.container import Server
+from vllm_tools.image.verify.doctor.report import COULD_NOT_CHECK
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.findings import Finding
 
-COULD_NOT_TEST = 2
-_STATUS = {"ok": "passed", "warning": "passed", "fault": "failed", "skipped": "skipped", "unknown": "error"}
 # A server can end only once. The second one starts from the first one's caches.
 SERVERS: tuple[dict[str, Callable[[Server], str]], ...] = (
     {
@@ -32,59 +32,46 @@ SERVERS: tuple[dict[str, Callable[[Server], str]], ...] = (
 )
 
 
-def _doctor(engine: Engine, image: str, gpu: bool) -> tuple[str, list[Result]]:
-    report = examine(engine, image, gpu)
-    return report.device, [
-        Result(
-            "doctor",
-            each.check,
-            _STATUS[each.status],
-            each.summary,
-            "\n".join([*each.details, each.fix]).strip(),
-        )
-        for each in report.findings
-    ]
-
-
-def _run(name: str, check: Callable[[], str], server: Server) -> Result:
+def _run(name: str, check: Callable[[], str], server: Server) -> Case:
     started = time.monotonic()
     try:
-        return Result("server", name, "passed", check(), seconds=time.monotonic() - started)
+        finding = Finding(name, "ok", check())
     except checks.Failed as failure:
-        return Result("server", name, "failed", str(failure), server.log(), time.monotonic() - started)
+        finding = Finding(name, "fault", str(failure), [server.log()])
+    return Case("server", finding, time.monotonic() - started)
 
 
-def _skipped(reason: str, *groups: dict[str, Callable[[Server], str]]) -> list[Result]:
-    return [Result("server", name, "skipped", reason) for group in groups for name in group]
+def _skipped(reason: str, *groups: dict[str, Callable[[Server], str]]) -> list[Case]:
+    return [Case("server", Finding(name, "skipped", reason)) for group in groups for name in group]
 
 
-def _servers(pod: Pod, timeout: float) -> Iterator[Result]:
+def _servers(pod: Pod, timeout: float) -> Iterator[Case]:
     for number, group in enumerate(SERVERS):
         with pod.server() as server:
             for name, check in group.items():
                 is_start = check is checks.starts
                 run = partial(checks.starts, server, timeout) if is_start else partial(check, server)
                 yield (result := _run(name, run, server))
-                if is_start and result.status == "failed":
+                if is_start and result.outcome == "failed":
                     yield from _skipped("the server did not start", *SERVERS[number:])[1:]
                     return
 
 
-def _results(engine: Engine, image: str, model: str, timeout: float, server_test: bool) -> Iterator[Result]:
+def _results(engine: Engine, image: str, model: str, timeout: float, server_test: bool) -> Iterator[Case]:
     labels, gpu = labels_of(require_image(engine, image)), bool(gpus.offered_flag(engine))
-    device, found = _doctor(engine, image, gpu and labels.get("vllm-images.device") != "cpu")
-    yield from found
+    report = examine(engine, image, gpu and labels.get("vllm-images.device") != "cpu")
+    yield from (Case("doctor", finding) for finding in report.findings)
     if not server_test:
         yield from _skipped("left out by --no-server-test", *SERVERS)
         return
     instead = "or add --no-server-test to run only the doctor."
     if (target := labels.get("vllm-images.target", "vllm-openai")) != "vllm-openai":
         raise ToolError(f"A {target} image starts no server.", f"Test a vllm-openai image, {instead}")
-    if device != "cpu" and not gpu:
+    if report.device != "cpu" and not gpu:
         raise ToolError("The engine has no GPU, so no server was started.", f"Test on a GPU, {instead}")
-    engine_fits(engine, device)
+    engine_fits(engine, report.device)
     with ExitStack() as cleanup:
-        yield from _servers(prepare_pod(engine, image, device, model, cleanup), timeout)
+        yield from _servers(prepare_pod(engine, image, report.device, model, cleanup), timeout)
 
 
 def accept(
@@ -97,16 +84,11 @@ def accept(
             results.append(result)
             print(result.lines(), flush=True)
     except ToolError as error:
-        results.append(Result("set-up", "could test", "error", error.cause, error.fix))
+        results.append(Case("set-up", Finding("could test", "unknown", error.cause, fix=error.fix)))
         ui.say(error.report())
     if report:
         report.parent.mkdir(parents=True, exist_ok=True)
         report.write_bytes(junit(image, results))
-    statuses = [result.status for result in results]
-    counts = (
-        f"{statuses.count(each)} {each}"
-        for each in ("passed", "failed", "skipped", "error")
-        if each in statuses
-    )
-    print(f"\n{image}: {', '.join(counts)}")
-    return 1 if "failed" in statuses else COULD_NOT_TEST if "error" in statuses else 0
+    counts = totals(results)
+    print(f"\n{image}: {', '.join(f'{count} {outcome}' for outcome, count in counts.items() if count)}")
+    return 1 if counts["failed"] else COULD_NOT_CHECK if counts["error"] else 0

@@ -1,12 +1,15 @@
-"""The result of one check, for the terminal and as JUnit XML."""
+"""The findings of `vllm-images test`, for the terminal and as JUnit XML."""
 
-from dataclasses import dataclass
+from collections import Counter
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 from vllm_images.credentials import redact
 from vllm_images.ui import printable
+from vllm_tools.spec.findings import Finding
 
-_ELEMENTS = {"failed": "failure", "error": "error", "skipped": "skipped", "passed": "system-out"}
+_OUTCOMES = {"ok": "passed", "warning": "passed", "fault": "failed", "skipped": "skipped", "unknown": "error"}
+_ELEMENTS = {"passed": "system-out", "failed": "failure", "skipped": "skipped", "error": "error"}
 
 
 def _safe(text: str) -> str:
@@ -14,33 +17,41 @@ def _safe(text: str) -> str:
     return "\n".join(printable(line.expandtabs()) for line in redact(text).splitlines())
 
 
-@dataclass(frozen=True)
-class Result:
+class Case(NamedTuple):
     group: str
-    name: str
-    status: str
-    summary: str
-    details: str = ""
+    finding: Finding
     seconds: float = 0.0
 
+    @property
+    def outcome(self) -> str:
+        return _OUTCOMES[self.finding.status]
+
+    @property
+    def notes(self) -> str:
+        return "\n".join([*self.finding.details, self.finding.fix]).strip()
+
     def lines(self) -> str:
-        details = self.details.splitlines()[-40:] if self.status in ("failed", "error") else []
-        head = f"{self.status:<9}{self.group}: {self.name}: {self.summary}"
-        return _safe("\n".join([head, *(f"{'':<11}{line}" for line in details)]))
+        notes = self.notes.splitlines()[-40:] if self.outcome in ("failed", "error") else []
+        head = f"{self.outcome:<9}{self.group}: {self.finding.check}: {self.finding.summary}"
+        return _safe("\n".join([head, *(f"{'':<11}{line}" for line in notes)]))
 
 
-def junit(image: str, results: list[Result]) -> bytes:
-    statuses = [result.status for result in results]
-    counts = {"failures": "failed", "errors": "error", "skipped": "skipped"}
-    totals = {key: str(statuses.count(status)) for key, status in counts.items()}
-    totals |= {"tests": str(len(results)), "time": f"{sum(result.seconds for result in results):.1f}"}
+def totals(cases: list[Case]) -> dict[str, int]:
+    counts = Counter(case.outcome for case in cases)
+    return {outcome: counts[outcome] for outcome in _ELEMENTS}
+
+
+def junit(image: str, cases: list[Case]) -> bytes:
+    keys = {"failures": "failed", "errors": "error", "skipped": "skipped"}
+    counts = {key: str(totals(cases)[outcome]) for key, outcome in keys.items()}
+    counts |= {"tests": str(len(cases)), "time": f"{sum(case.seconds for case in cases):.1f}"}
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", totals, name=image)
-    for each in results:
-        case = ElementTree.SubElement(
-            suite, "testcase", classname=each.group, name=each.name, time=f"{each.seconds:.1f}"
+    suite = ElementTree.SubElement(root, "testsuite", counts, name=image)
+    for case in cases:
+        names = {"classname": case.group, "name": case.finding.check, "time": f"{case.seconds:.1f}"}
+        message = {} if case.outcome == "passed" else {"message": _safe(case.finding.summary)}
+        outcome = ElementTree.SubElement(
+            ElementTree.SubElement(suite, "testcase", names), _ELEMENTS[case.outcome], message
         )
-        message = {} if each.status == "passed" else {"message": _safe(each.summary)}
-        outcome = ElementTree.SubElement(case, _ELEMENTS[each.status], message)
-        outcome.text = _safe(f"{each.summary}\n{each.details}")
+        outcome.text = _safe(f"{case.finding.summary}\n{case.notes}")
     return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))

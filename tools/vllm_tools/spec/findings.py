@@ -1,18 +1,19 @@
-"""The result of one check, shared by the gate and the doctor."""
+"""The result of one check: the gate's, the doctor's, the launcher's, or one of `vllm-images test`.
+
+The launcher imports this on every start, so it stays clear of `dataclasses`.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Status = Literal["ok", "warning", "fault", "skipped", "unknown"]  # Unknown: the check ran out of time.
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     check: str
     status: Status
     summary: str
-    details: list[str] = field(default_factory=list)
+    details: list[str] = []  # noqa: RUF012 (nothing changes it)
     fix: str = ""
 
 

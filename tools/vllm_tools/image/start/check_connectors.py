@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_tools.image.start.check_packages import find_module
-from vllm_tools.image.start.findings import Finding, Start
+from vllm_tools.image.start.findings import Start, problem
+from vllm_tools.spec.findings import Finding
 
 # How the names of vLLM's connectors start. In lower case, each is the name of its module and of its extra.
 _CONNECTORS = re.compile(r"\b(Nixl|LMCache|Mooncake)\w*Connector")
@@ -21,7 +22,7 @@ def kv_connectors(start: Start) -> Iterator[Finding]:
     for name in sorted({found.lower() for found in _CONNECTORS.findall(settings)}):
         if not find_module(name, (*start.import_path, start.site)):
             device = "" if name == "nixl" and start.image.device == "cpu" else " --device cuda"
-            yield Finding(
+            yield problem(
                 f"--kv-transfer-config needs {name}, which this image lacks. vLLM will fail once it has "
                 "loaded the model.",
                 f"rebuild with `vllm-images build{device} --extra {name}`.",
@@ -34,7 +35,7 @@ def kv_connectors(start: Start) -> Iterator[Finding]:
 def _lmcache_logging(start: Start) -> Iterator[Finding]:
     """LMCache logs through OpenTelemetry, whose 1.35 raises on each record while no provider is set."""
     if not start.environ.get(LOGGER_VARIABLE) and any(Path(start.site).glob("opentelemetry_sdk-1.35.*")):
-        yield Finding(
+        yield problem(
             "LMCache will fail with \"'ProxyLogger' object has no attribute 'resource'\", which is a fault of "
             "this image's OpenTelemetry 1.35.",
             f"set {LOGGER_VARIABLE}={SDK_LOGGER}.",

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from vllm_tools.common.kernels import native_isa
 from vllm_tools.image.start import fast as fast_start
-from vllm_tools.image.start.findings import GIB, Finding, Start
+from vllm_tools.image.start.findings import GIB, Start, problem
 from vllm_tools.image.start.system import switched_on
+from vllm_tools.spec.findings import Finding
 
 _DEFAULT_MEMORY_SHARE = 0.92
 # The API server and the engine core, which vLLM leaves out when it sizes the worker's share.
@@ -21,7 +22,7 @@ def instruction_set(start: Start) -> Iterator[Finding]:
     if start.image.arch != "x86_64" or not flags:
         return
     if "avx2" not in flags:
-        yield Finding(
+        yield problem(
             "This CPU has no AVX2, the least that vLLM's x86 kernels need.",
             "use another machine. In a virtual machine, pass the host's CPU type through; on an Arm host, "
             "build for linux/arm64.",
@@ -30,7 +31,7 @@ def instruction_set(start: Start) -> Iterator[Finding]:
         return
     needed = native_isa(" ".join(flags))
     if needed not in start.image.cpu_isa:
-        yield Finding(
+        yield problem(
             f"On this CPU vLLM loads its {needed} kernels, and the image has only "
             f"{', '.join(start.image.cpu_isa)}.",
             "rebuild with `vllm-images build --cpu-isa all`, or on this machine with --cpu-isa native.",
@@ -42,7 +43,7 @@ def arm_bfloat16(start: Start) -> Iterator[Finding]:
     flags = start.system.cpu_flags()
     may_use_it = start.options.get("dtype", "auto") in ("auto", "bfloat16")
     if start.image.arch == "aarch64" and flags and "bf16" not in flags and may_use_it:
-        yield Finding(
+        yield problem(
             "This Arm CPU has no bf16 instructions, so a bfloat16 model may die with SIGILL.",
             "add --dtype float32.",
         )
@@ -59,7 +60,7 @@ def triton_cpu(start: Start) -> Iterator[Finding]:
         else "vLLM falls back to its V1 model runner, and models and features that exist only as "
         "Triton kernels do not run"
     )
-    yield Finding(
+    yield problem(
         f"This image has no triton-cpu: {loss}.",
         f"rebuild with `vllm-images build --sources upstream`, or put {start.image.triton_cpu_url} "
         "in a folder and rebuild with --wheelhouse FOLDER.",
@@ -78,7 +79,7 @@ def memory(start: Start) -> Iterator[Finding]:
         if explicit + _OTHER_PROCESSES > available:
             setting = "VLLM_CPU_KVCACHE_SPACE" if variable.isdigit() else "--kv-cache-memory-bytes"
             limit = start.advice("--memory", "resources.limits.memory")
-            yield Finding(
+            yield problem(
                 f"A KV cache of {explicit / GIB:.1f} GiB does not fit beside vLLM in the "
                 f"{available / GIB:.1f} GiB of memory that this container can use.",
                 f"lower {setting}, or raise the memory limit ({limit}).",
@@ -86,7 +87,7 @@ def memory(start: Start) -> Iterator[Finding]:
             )
     elif share * total + _OTHER_PROCESSES > available:
         size = max(1, available // 4 // GIB)
-        yield Finding(
+        yield problem(
             f"vLLM will claim {share:.0%} of {total / GIB:.1f} GiB for the model and the KV cache. With its "
             f"other processes that is unlikely to fit in the {available / GIB:.1f} GiB available.",
             f"size the KV cache yourself, for example --kv-cache-memory-bytes {size}G.",
@@ -104,7 +105,7 @@ def cpu_quota(start: Start) -> Iterator[Finding]:
     threads = start.environ.get("OMP_NUM_THREADS", "")
     if binding == "auto":
         unbound = f"set VLLM_CPU_OMP_THREADS_BIND=nobind and {fitting}"
-        yield Finding(
+        yield problem(
             f"The CPU quota is {quota:g} of {len(cores)} visible cores. vLLM starts its threads by the visible "
             "cores, so they will be throttled.",
             start.advice(
@@ -113,7 +114,7 @@ def cpu_quota(start: Start) -> Iterator[Finding]:
             ),
         )
     elif binding == "nobind" and threads.isdecimal() and int(threads) > math.ceil(quota):
-        yield Finding(
+        yield problem(
             f"The CPU quota is {quota:g} cores, so the {threads} threads of OMP_NUM_THREADS will be throttled.",
             f"set {fitting}, or raise {start.advice('--cpus', 'resources.limits.cpu')}.",
         )
@@ -127,7 +128,7 @@ def warm_start(start: Start) -> Iterator[Finding]:
     chosen = chosen or switched_on(start.environ.get(fast_start.VARIABLE, ""))
     release = tuple(int(part) for part in start.image.release.split(".")[:2] if part.isdigit())
     if compiled_before and not chosen and release <= _LAST_TO_RECOMPILE:
-        yield Finding(
+        yield problem(
             "On CPUs, vLLM cannot load the compiled model that it saved, and repeats most of that work at each start.",
             f"set {fast_start.VARIABLE}=1, which loads it. VLLM_USE_AOT_COMPILE=0 avoids a part of that work.",
         )

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
 
-from vllm_tools.image.start.findings import Finding, Start
+from vllm_tools.image.start.findings import Start, problem
 from vllm_tools.image.start.system import nearest_existing
+from vllm_tools.spec.findings import Finding
 
 _WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
 _SETTINGS = (".json", ".jinja", ".model", ".txt")
@@ -54,7 +55,7 @@ def readable_weights(start: Start) -> Iterator[Finding]:
     if obstacle == target or not os.access(obstacle, os.X_OK):
         yield _unreadable(start, path, obstacle, fatal)
     elif path == start.model:  # In the cache, the Hub's client downloads a missing file again.
-        yield Finding(
+        yield problem(
             f"{blocked[0]} is a link to {target}, which is not in this container.",
             "mount the whole Hugging Face cache and give the model's name, or copy the folder with `cp -rL`.",
             fatal,
@@ -71,7 +72,7 @@ def _unreadable(start: Start, model: str, obstacle: str, fatal: bool) -> Finding
             f"make the files readable with `chmod -R a+rX FOLDER`, add their group ({owner.st_gid}) to "
             "securityContext.supplementalGroups if it may read them",
         )
-    return Finding(
+    return problem(
         f"User {start.uid} cannot read the model in {model}: {obstacle} belongs to "
         f"{owner.st_uid}:{owner.st_gid} and has mode {owner.st_mode & 0o777:o}.",
         f"{fix}, or {start.run_as(owner.st_uid)}.",
@@ -89,7 +90,7 @@ def audio_extra(start: Start) -> Iterator[Finding]:
         return  # vLLM downloads it, or reports what is wrong with it.
     folders = [*start.import_path, start.site]
     if _takes_audio(config) and not any(PathFinder.find_spec(name, folders) for name in _DECODERS):
-        yield Finding(
+        yield problem(
             f"{start.model} takes audio, and this image lacks vLLM's audio extra. Requests with audio will "
             'fail with "Invalid or unsupported audio file".',
             "rebuild with `vllm-images build --extra audio`, or run `vllm-add 'vllm[audio]'` as root in a "

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_tools.image.start import caches, check_storage
-from vllm_tools.image.start.findings import Finding, Start
+from vllm_tools.image.start.findings import Start, problem
 from vllm_tools.image.start.system import VENV, within, writable
+from vllm_tools.spec.findings import Finding
 
 # Where the libraries keep compiled code under the home folder, when no variable moves it.
 _COMPILE_CACHES = (
@@ -51,13 +52,13 @@ def unused_mounts(start: Start) -> Iterator[Finding]:
             if unreachable and mount == f"{caches.ROOT_HOME}/.cache/vllm":
                 fix += f", or {start.run_as(0)}"
             reason = "" if writable(mount) else f"user {start.uid} cannot write to it, and "
-            yield Finding(
+            yield problem(
                 f"The mount at {mount} is not used: {reason}compiled code goes to "
                 f"{start.environ['VLLM_CACHE_ROOT']} and the folders beside it.",
                 f"{fix}.",
             )
         elif unreachable and not within(start.model, mount):
-            yield Finding(
+            yield problem(
                 f"The mount at {mount} is not used: user {start.uid} cannot enter {caches.ROOT_HOME}.",
                 f"mount it at {caches.IMAGE_HOME}{mount.removeprefix(caches.ROOT_HOME)} instead, "
                 f"or {start.run_as(0)}.",
@@ -81,7 +82,7 @@ def misplaced_modules(start: Start) -> Iterator[Finding]:
             for name in _unread(start, found, mounts)[:_SHOWN]:
                 entry = f"{folder}/{name}".rstrip("/")
                 for path in [mount for mount in mounts if within(mount, entry)] or [entry]:
-                    yield Finding(
+                    yield problem(
                         f"{path} is not used: vLLM's packages are in {start.site}, so it would run without it.",
                         f"{'mount it at' if path in mounts else 'copy or mount it to'} "
                         f"{start.site}{path.removeprefix(folder)} instead.",

@@ -8,10 +8,11 @@ from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
 
-from vllm_tools.image.start.findings import Finding, Start
+from vllm_tools.image.start.findings import Start, problem
 from vllm_tools.image.start.system import within
 from vllm_tools.spec import changes, facts, protected
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.findings import Finding
 
 # Several of NVIDIA's wheels share each of these namespace packages.
 _NAMESPACES = ("cuda", "nvidia")
@@ -20,9 +21,9 @@ _NAMESPACES = ("cuda", "nvidia")
 def recorded_changes(start: Start, folder: Path = facts.LOCK_FOLDER) -> Iterator[Finding]:
     try:
         for notice in changes.notices(changes.read_changes(folder)):
-            yield Finding(f"{notice}.", "if vLLM misbehaves, try the image without this change.")
+            yield problem(f"{notice}.", "if vLLM misbehaves, try the image without this change.")
     except ToolError as error:
-        yield Finding(f"{error.cause}.", f"{error.fix}.")
+        yield problem(f"{error.cause}.", f"{error.fix}.")
 
 
 def shadowed_packages(start: Start) -> Iterator[Finding]:
@@ -91,8 +92,8 @@ def _shadowed(start: Start, module: str, found: str, own: str) -> Finding:
     path = own.removeprefix(f"{start.site}/") or f"{module}/__init__.py"
     waived = any(fnmatchcase(path, glob.strip()) for glob in start.environ.get("GATE_WAIVE", "").split(","))
     if waived or (module == "vllm" and not within(found, start.site)):
-        return Finding(cause, f"unless that is meant, remove that copy{other}.")
-    return Finding(cause, f"remove that copy{other}. To keep it, add {path} to GATE_WAIVE.", fatal=True)
+        return problem(cause, f"unless that is meant, remove that copy{other}.")
+    return problem(cause, f"remove that copy{other}. To keep it, add {path} to GATE_WAIVE.", fatal=True)
 
 
 def find_module(name: str, first: tuple[str, ...]) -> ModuleSpec | None:

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator
 
 from vllm_tools.image.start import caches
-from vllm_tools.image.start.findings import GIB, MIB, Finding, Start
+from vllm_tools.image.start.findings import GIB, MIB, Start, problem
 from vllm_tools.image.start.system import nearest_existing, within, writable
+from vllm_tools.spec.findings import Finding
 
 # vLLM refuses to start unless its largest ring buffer fits. Pages are taken only as they are used.
 _WORKER_RING = 240 * MIB
@@ -33,7 +34,7 @@ def shared_memory(start: Start) -> Iterator[Finding]:
     needed = _SCHEDULER_RING + workers * _WORKER_RING
     if free < needed:
         size = -(-needed // GIB)
-        yield Finding(
+        yield problem(
             f"/dev/shm has {free // MIB} MiB free, and vLLM's message queues need {needed // MIB} MiB.",
             start.advice(
                 f"add --shm-size {size}g (Compose: shm_size: {size}g).",
@@ -48,9 +49,9 @@ def temporary_folder(start: Start) -> Iterator[Finding]:
     fix = start.advice(f"add --tmpfs {folder}:exec", f"mount an emptyDir at {folder}")
     fix += "." if folder == "/tmp" else ", or unset TMPDIR."
     if not writable(folder):
-        yield Finding(f"{folder} is not writable, and vLLM keeps its sockets there.", fix, fatal=True)
+        yield problem(f"{folder} is not writable, and vLLM keeps its sockets there.", fix, fatal=True)
     elif _noexec(folder):
-        yield Finding(f"{folder} is mounted noexec, so kernels that are compiled there cannot load.", fix)
+        yield problem(f"{folder} is mounted noexec, so kernels that are compiled there cannot load.", fix)
 
 
 def compile_caches(start: Start) -> Iterator[Finding]:
@@ -60,7 +61,7 @@ def compile_caches(start: Start) -> Iterator[Finding]:
     chosen = _chosen_folders(start)
     ours = [start.environ[name] for name in _COMPILE_CACHES if name not in chosen]
     if blocked := next((nearest_existing(folder) for folder in ours if not writable(folder)), None):
-        yield Finding(
+        yield problem(
             f"The cache folder {blocked} is not writable by user {start.uid}.",
             start.advice(
                 f"mount a writable volume: -v vllm-cache:{caches.CACHE}. Give a host folder to that user with "
@@ -71,7 +72,7 @@ def compile_caches(start: Start) -> Iterator[Finding]:
             fatal=True,
         )
     elif blocked := next((nearest_existing(folder) for folder in ours if _noexec(folder)), None):
-        yield Finding(
+        yield problem(
             f"The cache folder {blocked} is mounted noexec, so compiled kernels cannot load from it.",
             start.advice(
                 f"use a volume (-v vllm-cache:{caches.CACHE}), or --tmpfs {caches.CACHE}:exec.",
@@ -82,13 +83,13 @@ def compile_caches(start: Start) -> Iterator[Finding]:
     for name, folder in chosen.items():
         unset = f"unset {name}, so that {caches.CACHE} is used"
         if not writable(folder):
-            yield Finding(
+            yield problem(
                 f"{name} is {folder}, which user {start.uid} cannot write to.",
                 f"{unset}, or {_make_writable(start, folder)}.",
                 fatal=name in _COMPILE_CACHES,
             )
         elif name in _COMPILE_CACHES and _noexec(folder):
-            yield Finding(
+            yield problem(
                 f"{name} is {folder}, which is mounted noexec, so compiled kernels cannot load from it.",
                 f"{unset}, or mount that folder without noexec.",
                 fatal=not may_work,
@@ -133,7 +134,7 @@ def stranded_models(start: Start) -> str | None:
 def model_cache(start: Start) -> Iterator[Finding]:
     if roots := stranded_models(start):
         unset = "" if start.hub == _DEFAULT_HUB else f"unset {start.hub_variable} and "
-        yield Finding(
+        yield problem(
             f"A model cache is mounted at {roots}, where user {start.uid} cannot use it. "
             "Going on would download the models again.",
             f"{unset}mount it at {caches.IMAGE_HOME}/.cache/huggingface instead, or {start.run_as(0)}.",
@@ -147,7 +148,7 @@ def model_cache(start: Start) -> Iterator[Finding]:
     else:
         source, folder = start.hub_variable, start.hub
     if not writable(folder) and not start.offline:
-        yield Finding(
+        yield problem(
             f"The model cache {folder} ({source}) is not writable by user {start.uid}, so no model can be "
             "downloaded.",
             f"{_make_writable(start, folder)}. If the model is already there, set HF_HUB_OFFLINE=1.",
@@ -186,7 +187,7 @@ def free_space(start: Start) -> Iterator[Finding]:
                 f"free space on the engine's disk (see `docker system df`), or mount a volume at {caches.CACHE}.",
                 f"free the node's ephemeral storage, or mount a persistentVolumeClaim at {caches.CACHE}.",
             )
-        yield Finding(f"{mount or 'The root file system'} is full: it has {left} left for {folder}.", fix)
+        yield problem(f"{mount or 'The root file system'} is full: it has {left} left for {folder}.", fix)
 
 
 def _readable(folder: str) -> bool:

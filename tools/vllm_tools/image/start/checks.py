@@ -11,7 +11,8 @@ from vllm_tools.image.start import (
     check_packages,
     check_storage,
 )
-from vllm_tools.image.start.findings import Finding, Start
+from vllm_tools.image.start.findings import Start, problem
+from vllm_tools.spec.findings import Finding
 
 Check = Callable[[Start], Iterator[Finding]]
 
@@ -43,7 +44,7 @@ _BY_DEVICE: dict[str, list[Check]] = {
 
 
 def _unknown_device(start: Start) -> Iterator[Finding]:
-    yield Finding(
+    yield problem(
         f"The launcher has no checks for the device {start.image.device!r}, so the hardware was not checked.",
         "add that device's checks to tools/vllm_tools/image/start/checks.py.",
     )
@@ -53,11 +54,11 @@ def _findings(check: Check, start: Start) -> Iterator[Finding]:
     try:
         yield from check(start)
     except OSError as error:  # Such as a stale NFS mount, which vLLM may never touch.
-        yield Finding(f"The check {check.__name__} could not finish: {error}.", "check that path's mount.")
+        yield problem(f"The check {check.__name__} could not finish: {error}.", "check that path's mount.")
 
 
 def run(start: Start) -> list[Finding]:
     """Every finding, the fatal ones last, where they are seen."""
     checks = _EVERY_DEVICE + _BY_DEVICE.get(start.image.device, [_unknown_device])
     findings = [finding for check in checks for finding in _findings(check, start)]
-    return sorted(findings, key=lambda finding: finding.fatal)
+    return sorted(findings, key=lambda finding: finding.status == "fault")

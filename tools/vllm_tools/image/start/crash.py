@@ -6,8 +6,9 @@ When a worker or the engine core dies, vLLM's API server shuts down in good orde
 import signal
 from collections.abc import Mapping
 
-from vllm_tools.image.start.findings import GIB, Finding, in_pod
+from vllm_tools.image.start.findings import GIB, in_pod, problem
 from vllm_tools.image.start.system import System
+from vllm_tools.spec.findings import Finding
 
 _KILLED = 128 + signal.SIGKILL
 
@@ -16,7 +17,7 @@ def explain(status: int, kills: int, system: System, environ: Mapping[str, str])
     """The launcher's exit status and message, given vLLM's status and the cgroup's kills since it started."""
     cause = f"vLLM ended with status {status}, and no stop signal was sent."
     if not kills:
-        return status or 1, Finding(cause, "look for the first error in vLLM's log above.", fatal=True)
+        return status or 1, problem(cause, "look for the first error in vLLM's log above.", fatal=True)
     smaller = "use a smaller model, KV cache (--kv-cache-memory-bytes) or --max-model-len"
     if limit := system.memory_limit():
         reason = f"the container's memory limit is {limit / GIB:.1f} GiB"
@@ -28,4 +29,4 @@ def explain(status: int, kills: int, system: System, environ: Mapping[str, str])
         fix = f"{more}, or {smaller}."
     victims = "1 process" if kills == 1 else f"{kills} processes"
     cause += f" The kernel killed {victims} for lack of memory: {reason}."
-    return status or _KILLED, Finding(cause, fix, fatal=True)
+    return status or _KILLED, problem(cause, fix, fatal=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from vllm_tools.image.start.arguments import Options
 from vllm_tools.image.start.system import System
 from vllm_tools.spec.facts import Facts
+from vllm_tools.spec.findings import Finding
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -51,10 +52,10 @@ class Start(NamedTuple):
         return self.advice(f"add --user {uid}", f"set securityContext.runAsUser: {uid}")
 
 
-class Finding(NamedTuple):
-    cause: str
-    fix: str
-    fatal: bool = False
+def problem(cause: str, fix: str, fatal: bool = False) -> Finding:
+    return Finding("start", "fault" if fatal else "warning", cause, fix=fix)
 
-    def __str__(self) -> str:
-        return f"vllm-images: {'error' if self.fatal else 'warning'}: {self.cause}\n  Fix: {self.fix}"
+
+def message(finding: Finding) -> str:
+    level = "error" if finding.status == "fault" else "warning"
+    return f"vllm-images: {level}: {finding.summary}\n  Fix: {finding.fix}"

@@ -25,10 +25,11 @@ from vllm_tools.image.start import (
     recovery,
     warm_caches,
 )
-from vllm_tools.image.start.findings import Finding, Start
+from vllm_tools.image.start.findings import Start, message, problem
 from vllm_tools.image.start.system import VENV, System, switched_on
 from vllm_tools.spec import facts
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.findings import Finding
 
 VLLM = f"{VENV}/bin/vllm"
 MODEL_INFOS = "/opt/vllm-images/modelinfos"
@@ -70,7 +71,7 @@ def vllm(words: list[str]) -> NoReturn:
     if words[:1] in (["bench"], ["run-batch"]):
         path = _enter_caches([VLLM, *words])
         if start := _start(arguments.Options()):
-            slower = [finding._replace(fatal=False) for finding in check_storage.model_cache(start)]
+            slower = [finding._replace(status="warning") for finding in check_storage.model_cache(start)]
             _report([*slower, *check_mounts.misplaced_modules(start._replace(import_path=tuple(path)))])
     _run([VLLM, *words])
 
@@ -81,8 +82,7 @@ def _serve(command: list[str], words: list[str]) -> NoReturn:
         command, words = image_model.apply(command, words, os.environ)
         command = api_key.enforce(command, words, os.environ)
     except ToolError as error:  # SKIP_STARTUP_CHECKS does not lift these refusals.
-        print(Finding(f"{error.cause}.", f"{error.fix}.", fatal=True), file=sys.stderr)
-        sys.exit(REFUSED)
+        _refuse(f"{error.cause}.", f"{error.fix}.")
     options = arguments.parse(words)
     listening = {name: options[name] for name in arguments.LISTENING if name in options}
     os.environ[commands.LAUNCHED] = json.dumps(listening)
@@ -103,7 +103,7 @@ def _serve(command: list[str], words: list[str]) -> NoReturn:
     def crashed(status: int) -> int:
         status, finding = crash.explain(status, system.memory_kills() - earlier_kills, system, os.environ)
         # A download or a compilation may have filled a volume since the start.
-        print(*(check_storage.free_space(start) if start else ()), finding, sep="\n", file=sys.stderr)
+        _show(*(check_storage.free_space(start) if start else ()), finding)
         return status
 
     # The deadline kills only the API server, so it applies where the container's end takes the workers along.
@@ -125,8 +125,7 @@ def _stop_seconds() -> float:
     value = os.environ.get(init.STOP_VARIABLE, "").strip() or str(STOP_SECONDS)
     if not re.fullmatch(r"\d{1,6}(\.\d+)?s?", value):
         cause = f"{init.STOP_VARIABLE} is {value!r}, which is not a number of seconds."
-        print(Finding(cause, "set it to a number such as 30, or unset it.", fatal=True), file=sys.stderr)
-        sys.exit(REFUSED)
+        _refuse(cause, "set it to a number such as 30, or unset it.")
     return float(value.removesuffix("s"))
 
 
@@ -149,15 +148,24 @@ def _start(options: arguments.Options) -> Start | None:
     try:
         image = facts.read_facts()
     except ToolError as error:
-        _report([Finding(f"The start-up checks cannot run: {error.cause}.", f"{error.fix}.", fatal=True)])
+        _report([problem(f"The start-up checks cannot run: {error.cause}.", f"{error.fix}.", fatal=True)])
         return None
     return image and Start(image, options, os.environ, System(), os.getuid())
 
 
-def _report(findings: list[Finding]) -> None:
+def _show(*findings: Finding) -> None:
     for finding in findings:
-        print(finding, file=sys.stderr)
-    if any(finding.fatal for finding in findings):
+        print(message(finding), file=sys.stderr)
+
+
+def _refuse(cause: str, fix: str) -> NoReturn:
+    _show(problem(cause, fix, fatal=True))
+    sys.exit(REFUSED)
+
+
+def _report(findings: list[Finding]) -> None:
+    _show(*findings)
+    if any(finding.status == "fault" for finding in findings):
         _say(f"not starting. Set {SKIP_VARIABLE}=1 to try anyway.")
         sys.exit(REFUSED)
 
@@ -188,5 +196,5 @@ def _run(command: list[str]) -> NoReturn:
     init.execute(command)
 
 
-def _say(message: str) -> None:
-    print(f"vllm-images: {message}", file=sys.stderr)
+def _say(text: str) -> None:
+    print(f"vllm-images: {text}", file=sys.stderr)

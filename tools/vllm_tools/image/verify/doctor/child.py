@@ -5,7 +5,6 @@ import json
 import os
 import resource
 import sys
-from dataclasses import asdict
 from importlib import import_module
 
 from vllm_tools.image.verify.doctor.context import Context
@@ -16,6 +15,6 @@ def main(module: str, context: str, results: str) -> None:
     faulthandler.enable(all_threads=False)
     with open(results, "w", encoding="utf-8", buffering=1) as stream:
         for finding in import_module(module).probe(Context(*json.loads(context))):
-            print(json.dumps(asdict(finding)), file=stream)
+            print(json.dumps(finding._asdict()), file=stream)
     sys.stdout.flush()
     os._exit(0)  # Unloading torch takes a second and proves nothing.

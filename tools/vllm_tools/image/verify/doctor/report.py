@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from vllm_tools.spec.findings import Finding, counted
 
@@ -19,10 +19,6 @@ class Report:
     findings: list[Finding]
 
     @property
-    def healthy(self) -> bool:
-        return self.exit_code == 0
-
-    @property
     def exit_code(self) -> int:
         statuses = {finding.status for finding in self.findings}
         if "fault" in statuses:
@@ -36,7 +32,8 @@ class Report:
         return cls(data["vllm"], data["device"], data["seconds"], findings)
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "healthy": self.healthy, **asdict(self)}, indent=2)
+        fields = vars(self) | {"findings": [finding._asdict() for finding in self.findings]}
+        return json.dumps({"format": FORMAT, "healthy": self.exit_code == 0, **fields}, indent=2)
 
     def to_table(self) -> str:
         width = max(len(finding.check) for finding in self.findings) + 2
