@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
 
-from packaging.requirements import InvalidRequirement, Requirement
-
 from vllm_images import model as models
 from vllm_images import offline, paths
 from vllm_images.build import contexts as staged
@@ -140,13 +138,6 @@ def _cpu_isa(request: Request, compiled: bool, remote: bool) -> str:
 
 def _additions(requirements: list[str]) -> str:
     for text in requirements:
-        try:
-            Requirement(text)
-        except InvalidRequirement as error:
-            raise bad_option(
-                f"--with {redact(text)!r} is not a requirement.",
-                "Write it as in requirements.txt, such as 'timm>=1'. A local wheel goes in --wheelhouse.",
-            ) from error
         if secrets.is_secret("", text):
             raise bad_option(f"--with {redact(text)!r} holds credentials.", "Move them to ~/.netrc.")
     return "\n".join(sorted(requirements))

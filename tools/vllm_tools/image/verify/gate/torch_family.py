@@ -3,14 +3,14 @@
 import re
 
 from vllm_tools.image.verify.gate.environment import Distribution, Environment
+from vllm_tools.spec.devices import TORCH_FAMILY
 from vllm_tools.spec.findings import Finding, Status
 
-FAMILY = ("torch", "torchvision", "torchaudio", "torchcodec")
 FIX = "install the whole family from one index: all +cpu, all from PyPI, or all with one +cuNNN"
 
 
 def check(environment: Environment) -> Finding:
-    members = [environment.installed[name] for name in FAMILY if name in environment.installed]
+    members = [environment.installed[name] for name in TORCH_FAMILY if name in environment.installed]
     if not members:
         return Finding("torch-family", "skipped", "torch is not installed")
     # PyPI allows no label in a version, so its wheels name their build only in version.py, if at all.
