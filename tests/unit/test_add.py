@@ -254,7 +254,8 @@ def test_a_wheel_that_needs_only_installed_packages_needs_no_index(image, tmp_pa
 
 def test_an_unknown_extra_is_named(image, capsys):
     image.add("leaf[typo]")
-    assert "does not have an extra named `typo`" in capsys.readouterr().err
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "does not have an extra named `typo`" in warning
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

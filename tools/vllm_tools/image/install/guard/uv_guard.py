@@ -112,7 +112,9 @@ def blamed(said: str, versions: Mapping[str, str]) -> list[str]:
 
 def quoted(said: str) -> str:
     """uv's message, as lines to put under our own."""
-    return hide(re.sub(r"(?m)^(error: )?", "  ", re.sub(r"(?m)^Using Python .*\n", "", said).strip()))
+    return hide(
+        re.sub(r"(?m)^(error: )?", "  ", re.sub(r"(?m)^(Using Python|warning:) .*\n", "", said).strip())
+    )
 
 
 def mistagged(site: Path) -> list[str]:
@@ -260,7 +262,7 @@ class Guarded:
             if result.returncode and (names := blamed(result.stderr, protection.held)):
                 raise protection.refusal(names, quoted(result.stderr))
             result.check_returncode()
-            self.warnings = re.findall(r"(?m)^warning: .*\n", result.stderr)
+            self.warnings = re.findall(r"(?m)^warning: (?!.*contain any dependencies).*\n", result.stderr)
             changes = self.changes(result.stdout, result.stderr)
             guarded = set(filter(protection.guards, changes))
             # Exclusions take no patterns, so NVIDIA's wheels are excluded as they turn up.
