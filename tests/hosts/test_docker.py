@@ -95,7 +95,7 @@ def test_compose_publishes_a_healthy_server_and_stops_it(host, cpu_image):
         compose("down", "--volumes", "--timeout=0")
 
 
-@pytest.mark.parametrize(("device", "estimate"), [("cpu", 18), ("cuda", 28)])
+@pytest.mark.parametrize(("device", "estimate"), [("cpu", 21), ("cuda", 32)])
 def test_a_full_disk_under_containerd_is_refused_with_an_estimate(host, command, device, estimate, request):
     inputs = request.getfixturevalue(device)
     with host.only_free(IMAGE_STORE, GB):

@@ -113,6 +113,7 @@ def test_a_rebuild_gives_the_new_image_or_fails(podman, cpu, tmp_path):
         return build(podman, ".* wheelhouse=", cpu, without=without)
 
     for answer in ("old", "new"):
-        assert "add --layers=false" in fails(built_with(answer, without="--layers=false"))
+        refused = built_with(answer, without="--layers=false")
+        assert refused.returncode and "add --layers=false" in refused.stderr
         succeeds(built_with(answer))
         assert podman.output("podman", "run", "--rm", "vllm-openai:cpu", "python", "-m", "plugin") == answer

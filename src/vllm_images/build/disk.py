@@ -28,11 +28,10 @@ CONTAINERD_ROOT = Path("/var/lib/containerd")
 
 def first_build_needs(engine: Engine, request: Request) -> int:
     """The bytes that the request takes on an engine with nothing cached."""
-    images = DEVICES[request.device].size_gb + TEST_TOOLS_GB * bool(
-        {"vllm-test", "vllm-dev"} & set(request.targets)
-    )
+    device = DEVICES[request.device]
+    images = device.size_gb + TEST_TOOLS_GB * bool({"vllm-test", "vllm-dev"} & set(request.targets))
     factor = CONTAINERD_FACTOR if uses_containerd_store(engine) else 1
-    return math.ceil(images * factor + WORKING_SPACE_GB) * GB
+    return math.ceil(images * factor + device.downloads_gb + WORKING_SPACE_GB) * GB
 
 
 def _system_containerd_root(engine: Engine) -> Path | None:

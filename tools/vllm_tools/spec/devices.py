@@ -51,6 +51,8 @@ class Device:
     """The layer of each package in the runtime lock, by a pattern for its name. The first match wins."""
     size_gb: float
     """The size budget of vllm-openai, unpacked."""
+    downloads_gb: float
+    """What its downloaded files take in the build cache."""
     version_label: str = ""
     """What follows the + in the version of vLLM's wheel."""
     targets: tuple[str, ...] = (*IMAGE_TARGETS, WHEEL_TARGET)
@@ -72,6 +74,7 @@ DEVICES = {
         "cpu",
         layers=_NVIDIA | {"torch": "torch", "triton": "triton", "dependencies": ".*"},
         size_gb=5.5,
+        downloads_gb=3.6,
         version_label="cpu",
     ),
     # PyPI's torch pins its Triton. NVIDIA's compilers seldom move, FlashInfer often does, and vLLM chooses its NCCL.
@@ -87,6 +90,7 @@ DEVICES = {
             "dependencies": ".*",
         },
         size_gb=9.6,
+        downloads_gb=4.5,
         kernels=("prebuilt", "changed", "compiled"),
         paths=("/usr/local/cuda/bin/nvcc",),
     ),
