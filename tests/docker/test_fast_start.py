@@ -73,7 +73,9 @@ def test_only_the_time_differs(start, case):
         # No spare is left over.
         seen[fast]["processes"] = sorted(name for _, name in serving.processes(server.container))
         seen[fast]["status"] = serving.stop(server.container)
-        assert "FAST_START" not in server.log or not fast
+        # Each hook says when it has had no effect.
+        assert "note: FAST_START" not in server.log
+        assert "hashes its settings in an unknown way" not in server.log
     for fast, normal in zip(seen[True].pop("workers"), workers := seen[False].pop("workers"), strict=True):
         assert fast == normal
     assert seen[True] == seen[False]

@@ -104,33 +104,43 @@ SCRIPT = """
 import os, runpy, sys
 runpy.run_path(os.environ["HOOK"], run_name="sitecustomize")
 before = os.environ["VLLM_CACHE_ROOT"]
-import vllm.envs, vllm.other
+import vllm.envs, vllm.compilation
 sys.path.append("modules")
 import transformers_modules.model
 print(before, os.environ["VLLM_CACHE_ROOT"], vllm.envs.environment_variables["IMAGE_CODE"](), sep="\\n")
 """
 
 
-def test_a_script_is_keyed_when_it_imports_vllm_and_vllm_is_told_of_remote_code(tmp_path):
-    files = {
-        "app/run.py": SCRIPT,
-        "app/vllm/__init__.py": "",
-        "app/vllm/envs.py": "environment_variables = {'VLLM_PORT': int}",
-        "app/vllm/other.py": "1",
-        "modules/transformers_modules/model.py": "1",
+PROGRAM = {
+    "app/run.py": SCRIPT,
+    "app/vllm/__init__.py": "",
+    "app/vllm/envs.py": "environment_variables = {}\ncompile_factors = lambda: environment_variables",
+    "app/vllm/compilation.py": "1",
+    "modules/transformers_modules/model.py": "1",
+}
+
+
+def run_hooked(folder, changes):
+    write(folder, PROGRAM | changes)
+    environ = {
+        "HOOK": str(Path(caches.__file__).with_name("sitecustomize.py")),
+        "XDG_CACHE_HOME": str(folder),
     }
+    command = [sys.executable, "-BS", "app/run.py"]
+    return subprocess.check_output(command, cwd=folder, env=environ, text=True).splitlines()
 
-    def run(**changes):
-        write(tmp_path, files | changes)
-        environ = {
-            "HOOK": str(Path(caches.__file__).with_name("sitecustomize.py")),
-            "XDG_CACHE_HOME": str(tmp_path),
-        }
-        command = [sys.executable, "-BS", "app/run.py"]
-        return subprocess.check_output(command, cwd=tmp_path, env=environ, text=True).splitlines()
 
-    before, root, factor = run()
+def test_a_script_is_keyed_when_it_imports_vllm_and_vllm_is_told_of_remote_code(tmp_path, capfd):
+    before, root, factor = run_hooked(tmp_path, {})
     assert ("/code-" in before, "/code-" in root) == (False, True)
-    patched, remote = run(**{"app/vllm/other.py": "2"}), run(**{"modules/transformers_modules/model.py": "2"})
+    patched = run_hooked(tmp_path, {"app/vllm/compilation.py": "2"})
+    remote = run_hooked(tmp_path, {"modules/transformers_modules/model.py": "2"})
     assert patched[1] != root == remote[1]
     assert len({factor, patched[2], remote[2]}) == 3
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("hashing", ["", "compile_factors = lambda: {}"])
+def test_a_vllm_that_would_not_hash_the_key_gets_a_warning(tmp_path, capfd, hashing):
+    run_hooked(tmp_path, {"app/vllm/envs.py": "environment_variables = {}\n" + hashing})
+    assert "hashes its settings in an unknown way" in capfd.readouterr().err

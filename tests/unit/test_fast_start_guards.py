@@ -7,14 +7,13 @@ import sys
 
 import pytest
 
-from support.launcher import assert_outcome, machine, start
-from vllm_tools.image.start import arguments, check_cpu, fast_start
-from vllm_tools.image.start.fast import PROGRAM, RELEASES
+from vllm_tools.image.start import arguments, fast_start
+from vllm_tools.image.start.fast import PROGRAM
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the images' code needs Linux")
 
 SERVER = """
-import json, multiprocessing, os, resource, vllm
+import json, multiprocessing, os, resource, time, vllm
 
 def engine(pipe):
     pipe.send([vllm.IMPORTED_BY, vllm.SETTING, os.getppid(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]])
@@ -35,12 +34,26 @@ if __name__ == "__main__":
 MODULES = {
     "vllm/__init__.py": """
 import os, numpy, torch
-__version__, IMPORTED_BY, SETTING = os.environ["VERSION"], os.getpid(), os.environ.get("SETTING")
+IMPORTED_BY, SETTING = os.getpid(), os.environ.get("SETTING")
 exec(os.environ.get("AT_IMPORT", ""))
 """,
     "torch.py": """
 import random as default_generator, types
 cuda = types.SimpleNamespace(is_initialized=lambda: False)
+""",
+    "transformers/__init__.py": """
+from .utils import import_utils
+import transformers.models as models
+""",
+    "transformers/utils/import_utils.py": """
+import importlib.metadata, os
+exec(os.environ.get("IN_TRANSFORMERS", "importlib.metadata.packages_distributions()"))
+globals()[os.environ.get("SCAN", "create_import_structure_from_path")] = lambda path: os.getpid()
+""",
+    "transformers/models/__init__.py": """
+import os
+from transformers.utils import import_utils
+SCANNED_BY = getattr(import_utils, os.environ.get("SCAN", "create_import_structure_from_path"))(__file__)
 """,
     "numpy.py": "import random",
     "setproctitle.py": "getproctitle = str",
@@ -55,6 +68,20 @@ NATIVE_THREAD = (
 SPARE_DIES = (
     "os.kill(int(open(f'/proc/self/task/{os.getpid()}/children').read()), 9); __import__('time').sleep(.3)"
 )
+IMPATIENT = "import sys; sys.modules['vllm_tools.image.start.fast.spares']._PATIENCE_SECONDS = 0"
+two_cores = pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="it needs a second core")
+
+
+def serve(folder, variables, device="cuda"):
+    """What the server printed, and its log."""
+    for name, text in MODULES.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    environment = os.environ | {"PYTHONPATH": str(folder)} | variables
+    command = [sys.executable, "-S", PROGRAM, device, "1", "0", folder / "server.py"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), done.stderr
 
 
 @pytest.mark.parametrize(
@@ -65,23 +92,46 @@ SPARE_DIES = (
         ({"LATER": "os.environ['SETTING'] = 'new'"}, False, "must start with its own SETTING"),
         ({"LATER": "os.environ['LD_LIBRARY_PATH'] = '/a'"}, False, "must start with its own LD_LIBRARY_PATH"),
         ({"LATER": SPARE_DIES}, False, ""),
-        ({"VERSION": "0.99.0"}, False, "vLLM 0.99.0 is not among the known releases"),
-        ({"AT_IMPORT": "__path__ = []"}, False, "is not laid out like release"),
+        ({"AT_IMPORT": "__version__ = '99.0.0'"}, True, ""),
+        (
+            {"AT_IMPORT": IMPATIENT, "LATER": "time.sleep(1)"},
+            False,
+            "has spawned no process named EngineCore",
+        ),
+        ({"AT_IMPORT": "__path__ = []"}, False, "this vLLM is laid out differently"),
         ({"AT_IMPORT": PYTHON_THREAD}, False, "an import has started a thread"),
         ({"AT_IMPORT": NATIVE_THREAD}, False, "an import has started a thread"),
         ({"AT_IMPORT": "torch.cuda.is_initialized = lambda: True"}, False, "CUDA has started"),
     ],
 )
 def test_the_engine_core_is_forked_only_where_that_changes_nothing(tmp_path, variables, forked, said):
-    for name, text in MODULES.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    environment = os.environ | {"VERSION": f"{RELEASES[0]}+cpu", "PYTHONPATH": str(tmp_path)} | variables
-    command = [sys.executable, PROGRAM, "cuda", "1", "0", tmp_path / "server.py"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == {"forked": forked, "setting": "new" if "SETTING" in said else None}
-    assert done.stderr.count(said) == 1 if said else not done.stderr
+    seen, log = serve(tmp_path, variables)
+    assert seen == {"forked": forked, "setting": "new" if "SETTING" in said else None}
+    assert log.count(said) == 1 if said else not log
+
+
+@two_cores
+@pytest.mark.parametrize(
+    "variables", [{}, {"IN_TRANSFORMERS": ""}], ids=["it lists the packages", "it does not"]
+)
+def test_another_process_scans_the_models_of_transformers(tmp_path, variables):
+    check = "import transformers; assert transformers.models.SCANNED_BY != os.getpid()"
+    assert serve(tmp_path, {"LATER": check} | variables)[1] == ""
+
+
+@pytest.mark.parametrize(
+    ("variables", "device", "said"),
+    [
+        pytest.param({"SCAN": "renamed"}, "cuda", "without the help of a second core", marks=two_cores),
+        pytest.param({"AT_IMPORT": "import transformers"}, "cuda", "did not take the list", marks=two_cores),
+        ({}, "cpu", "a saved model may be compiled again"),
+        ({}, "cpu", "Inductor's headers may be compiled again"),
+    ],
+)
+def test_a_hook_that_cannot_work_says_so_and_the_others_go_on(tmp_path, variables, device, said):
+    seen, log = serve(tmp_path, variables, device)
+    assert seen["forked"]
+    assert said in log
 
 
 @pytest.mark.parametrize(
@@ -105,10 +155,3 @@ def test_it_is_off_unless_asked_for(value):
         "vllm",
         "serve",
     ]
-
-
-@pytest.mark.parametrize(("value", "expected"), [("0", "warning: set FAST_START=1"), ("1", None)])
-def test_it_is_advised_where_a_saved_model_would_be_compiled_again(tmp_path, value, expected):
-    (tmp_path / "torch_compile_cache/torch_aot_compile").mkdir(parents=True)
-    attempt = start(machine(tmp_path), "", {"VLLM_CACHE_ROOT": str(tmp_path), "FAST_START": value})
-    assert_outcome(check_cpu.warm_start(attempt), expected)

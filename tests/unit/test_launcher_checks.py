@@ -34,19 +34,24 @@ def test_instruction_set(tmp_path, flags, built, expected):
 
 
 @pytest.mark.parametrize(
-    ("saved", "words", "environ", "release", "expected"),
+    ("saved", "words", "environ", "in_torch", "expected"),
     [
-        ("torch_aot_compile", "", {}, "0.35.0", "warning: VLLM_USE_AOT_COMPILE=0"),
-        ("nothing", "", {}, "0.35.0", None),
-        ("torch_aot_compile", "--enforce-eager", {}, "0.35.0", None),
-        ("torch_aot_compile", "", {"VLLM_USE_AOT_COMPILE": "1"}, "0.35.0", None),
-        ("torch_aot_compile", "", {}, "0.36.0rc1", None),
+        ("torch_aot_compile", "", {}, "", "warning: set FAST_START=1"),
+        ("nothing", "", {}, "", None),
+        ("torch_aot_compile", "--enforce-eager", {}, "", None),
+        ("torch_aot_compile", "", {"VLLM_USE_AOT_COMPILE": "1"}, "", None),
+        ("torch_aot_compile", "", {"FAST_START": "1"}, "", None),
+        ("torch_aot_compile", "", {}, "def finalize_loading(self): ...", None),
     ],
 )
-def test_warm_start(tmp_path, saved, words, environ, release, expected):
+def test_warm_start(tmp_path, saved, words, environ, in_torch, expected):
     (tmp_path / "torch_compile_cache" / saved).mkdir(parents=True)
-    attempt = start(machine(tmp_path), words, environ | {"VLLM_CACHE_ROOT": str(tmp_path)}, release=release)
-    assert_outcome(check_cpu.warm_start(attempt), expected)
+    files = {
+        "vllm/compilation/decorators.py": "loaded.compiled_fn.finalize_loading(config)",
+        "torch/_dynamo/aot_compile_types.py": in_torch,
+    }
+    attempt = start(machine(tmp_path, files), words, environ | {"VLLM_CACHE_ROOT": str(tmp_path)})
+    assert_outcome(check_cpu.warm_start(attempt._replace(site=str(tmp_path))), expected)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ def inspect_all() -> list[str]:
     """Return the architectures that could not be inspected, such as those that need an optional package."""
     from vllm.model_executor.models import registry
 
+    if not hasattr(registry, "_run_in_subprocess"):
+        raise SystemExit("note: this vLLM inspects models in an unknown way, so that is left for run time")
     # The child process keeps CUDA out of a server. Here it would only repeat the imports hundreds of times.
     registry._run_in_subprocess = lambda function: function()
     failed = []

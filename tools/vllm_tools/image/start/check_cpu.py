@@ -7,14 +7,12 @@ from collections.abc import Iterator
 from vllm_tools.common.kernels import native_isa
 from vllm_tools.image.start import fast as fast_start
 from vllm_tools.image.start.findings import GIB, Start, problem
-from vllm_tools.image.start.system import switched_on
+from vllm_tools.image.start.system import System, switched_on
 from vllm_tools.spec.findings import Finding
 
 _DEFAULT_MEMORY_SHARE = 0.92
 # The API server and the engine core, which vLLM leaves out when it sizes the worker's share.
 _OTHER_PROCESSES = 1.5 * GIB
-# The last release known to save a compiled CPU model in a form that it cannot load again.
-_LAST_TO_RECOMPILE = (0, 35)
 
 
 def instruction_set(start: Start) -> Iterator[Finding]:
@@ -120,14 +118,22 @@ def cpu_quota(start: Start) -> Iterator[Finding]:
         )
 
 
+def _cannot_load(site: str) -> bool:
+    """Whether vLLM calls a method on a saved model that torch's class for it lacks."""
+    caller, callee = (
+        System(site).read(name)
+        for name in ("/vllm/compilation/decorators.py", "/torch/_dynamo/aot_compile_types.py")
+    )
+    return "compiled_fn.finalize_loading(" in caller and "finalize_loading" not in callee
+
+
 def warm_start(start: Start) -> Iterator[Finding]:
     compiled_before = os.path.isdir(
         f"{start.environ.get('VLLM_CACHE_ROOT')}/torch_compile_cache/torch_aot_compile"
     )
     chosen = "enforce-eager" in start.options or "VLLM_USE_AOT_COMPILE" in start.environ
     chosen = chosen or switched_on(start.environ.get(fast_start.VARIABLE, ""))
-    release = tuple(int(part) for part in start.image.release.split(".")[:2] if part.isdigit())
-    if compiled_before and not chosen and release <= _LAST_TO_RECOMPILE:
+    if compiled_before and not chosen and _cannot_load(start.site):
         yield problem(
             "On CPUs, vLLM cannot load the compiled model that it saved, and repeats most of that work at each start.",
             f"set {fast_start.VARIABLE}=1, which loads it. VLLM_USE_AOT_COMPILE=0 avoids a part of that work.",

@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from importlib import import_module
 
 from vllm_tools.image.start import code_key
 from vllm_tools.image.start.caches import PRIVATE_FOLDERS
@@ -66,6 +67,23 @@ def _remove_unused(parent: str) -> None:
                     # No server must find half a cache if this one is killed meanwhile.
                     os.rename(folder, removed := f"{parent}/code-removed-{os.urandom(4).hex()}")
                 shutil.rmtree(removed)
+
+
+def add_factor() -> None:
+    """vLLM hashes each entry of this table into its cache paths, also under a VLLM_CACHE_ROOT of the user's."""
+    try:
+        envs = import_module("vllm.envs")
+        envs.environment_variables["IMAGE_CODE"] = factor
+        is_hashed = "environment_variables" in envs.compile_factors.__code__.co_names
+    except (ImportError, AttributeError):
+        is_hashed = False
+    if not is_hashed:
+        print(
+            "vllm-images: warning: this vLLM hashes its settings in an unknown way, so it may load code that was "
+            "compiled before a change to a model's remote code, or to any code if you set VLLM_CACHE_ROOT.\n"
+            "  Fix: empty that cache after such a change, or set VLLM_DISABLE_COMPILE_CACHE=1.",
+            file=sys.stderr,
+        )
 
 
 def factor() -> str:

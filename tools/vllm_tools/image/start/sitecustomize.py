@@ -45,11 +45,8 @@ class _Watcher:
             if not (is_child and self.commands.CODE_KEY in os.environ):
                 given = " ".join(sys.orig_argv) if sys.argv[:1] == ["-c"] else ""
                 _load("code_caches").code_caches.enter(sys.path[:], given)
-        # vLLM hashes each entry of this table into its cache paths, also under a VLLM_CACHE_ROOT of the user's.
-        if name.startswith("vllm.") and (envs := sys.modules.get("vllm.envs")):
-            table = vars(envs).get("environment_variables")
-            if table and "IMAGE_CODE" not in table:
-                table["IMAGE_CODE"] = _load("code_caches").code_caches.factor
+        if name == "vllm.compilation":
+            _load("code_caches").code_caches.add_factor()
 
 
 def _hook() -> None:

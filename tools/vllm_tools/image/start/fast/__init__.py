@@ -7,8 +7,6 @@ import os
 import sys
 
 VARIABLE = "FAST_START"
-# The releases whose start-up has been read and tried. Run tests/docker/test_fast_start.py on one before adding it.
-RELEASES = ("0.33.0", "0.35.0")
 PROGRAM = os.path.join(os.path.dirname(os.path.realpath(__file__)), "__main__.py")
 
 

@@ -8,7 +8,8 @@ def load_saved_models() -> None:
     """vLLM calls `finalize_loading` on what it has loaded. Only its own GPU backend has that step, or needs it."""
     from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
 
-    BundledAOTAutogradSerializableCallable.finalize_loading = lambda *_: None
+    if not hasattr(BundledAOTAutogradSerializableCallable, "finalize_loading"):
+        BundledAOTAutogradSerializableCallable.finalize_loading = lambda *_: None
 
 
 def skip_unneeded_headers() -> None:

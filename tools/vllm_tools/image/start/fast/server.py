@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from importlib.metadata import entry_points
 
-from vllm_tools.image.start.fast import RELEASES, ahead, compiled, note, settings, spares
+from vllm_tools.image.start.fast import ahead, compiled, note, settings, spares
 
 # What a spawned engine core or worker imports before it runs any code of a plugin's.
 _SHARED = ("vllm.entrypoints.cli.main", "vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
@@ -41,33 +41,38 @@ def _prepare_worker(device: str) -> None:
         _import_ahead(_WORKER.get(device, ()))
 
 
-def _import_shared(device: str) -> str:
-    """Returns what makes this vLLM an unknown one, if anything does."""
+def _import_shared() -> str:
+    """Returns what is missing, if anything is."""
     import_transformers = ahead.start()
-    version = getattr(import_module("vllm"), "__version__", "with no version")
+    import_module("vllm")
     import_transformers()
-    if version.partition("+")[0] not in RELEASES:
-        return f"vLLM {version} is not among the known releases ({', '.join(RELEASES)})"
     try:
         for module in _SHARED:
             import_module(module)
-        if device == "cpu":
-            compiled.load_saved_models()
-            compiled.skip_unneeded_headers()
-    except (
-        ImportError,
-        AttributeError,
-    ) as error:  # A checkout has the version of the release that it was built as.
-        return f"this vLLM or its torch is not laid out like release {version} ({error})"
+    except ImportError as error:
+        return str(error)
     return ""
+
+
+def _use_compiled_code() -> None:
+    for hook, loss in (
+        (compiled.load_saved_models, "a saved model may be compiled again"),
+        (compiled.skip_unneeded_headers, "Inductor's headers may be compiled again"),
+    ):
+        try:
+            hook()
+        except (ImportError, AttributeError) as error:
+            note(f"this torch is laid out differently ({error}), so {loss}.")
 
 
 def prepare(device: str, engines: int, workers: int, is_child: bool) -> None:
     """Returns in the process that called it. The others run what they are given, and exit."""
     settings.watch()
-    if unknown := _import_shared(device):
-        note(f"{unknown}, so it starts normally.")
+    if missing := _import_shared():
+        note(f"this vLLM is laid out differently ({missing}), so it starts normally.")
     else:
+        if device == "cpu":
+            _use_compiled_code()
         spares.intercept(device)
         if not is_child:
             gc.freeze()

@@ -22,6 +22,8 @@ from vllm_tools.image.start.fast import PROGRAM, note, settings
 
 # A spawned process inherits descriptors under their numbers, so ours keep out of the way.
 _HIGH_DESCRIPTOR = 512
+# How long a spare waits. vLLM may have to download a tokenizer first.
+_PATIENCE_SECONDS = 300
 
 
 class Kind(NamedTuple):
@@ -63,6 +65,24 @@ def _obstacle() -> str:
 
 def fork(kind: Kind, before_job: Callable[[], None]) -> None:
     """Returns only in the process that called it."""
+    _fork(kind, before_job)
+    if _waiting:
+        timer = threading.Timer(_PATIENCE_SECONDS, _dismiss)
+        timer.daemon = True
+        timer.start()
+
+
+def _dismiss() -> None:
+    """A spare is left if vLLM has given its processes other names, or starts them in another way."""
+    with _lock:
+        left, _waiting[:] = _waiting[:], []
+    for spare in left:
+        note(f"vLLM has spawned no process named {spare.kind}, so its spare was of no use.")
+        spare.channel.close()
+        os.waitpid(spare.pid, 0)
+
+
+def _fork(kind: Kind, before_job: Callable[[], None]) -> None:
     for _ in range(kind.number):
         if sys.modules["torch"].cuda.is_initialized() or threading.active_count() > 1:
             return note(f"{_obstacle()}, so each {kind.name} imports vLLM itself.")
