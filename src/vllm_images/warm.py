@@ -1,6 +1,5 @@
-"""`vllm-images warm`: serves once, and adds what was compiled to the image as one layer."""
+"""`vllm-images warm`: serves once, adds what was compiled to the image as one layer, and tries the result."""
 
-import json
 import os
 import tempfile
 import time
@@ -19,11 +18,14 @@ from vllm_images.serve import checks
 from vllm_images.serve.plan import Plan
 from vllm_tools.image.start import fast as fast_start
 from vllm_tools.image.start import warm as in_image
+from vllm_tools.image.start.warm import report
 from vllm_tools.spec.errors import ToolError
 
 LABEL = "vllm-images.warmed-on"
 # Podman's default format has no health check.
 _PODMAN = ("--format=docker", "--pull=never", "--identity-label=false")
+# The proof runs as a user that no image has, as a pod on OpenShift does.
+_ANOTHER_USER = "--user=54321:0"
 
 
 def _plan(engine: Engine, image: str, details: dict[str, Any], vllm_args: Sequence[str]) -> Plan:
@@ -69,9 +71,12 @@ def _network(plan: Plan) -> list[str]:
     return plan.download_network()
 
 
-def _serve_once(plan: Plan, layer: Path) -> None:
+def _serve_once(plan: Plan, result: Path, proving: bool = False) -> report.Report:
     docker, model = plan.container()
-    command = [in_image.PROGRAM, *model, *plan.kv_cache(), *plan.vllm_args]
+    if proving and not any(option.startswith("--user=") for option in docker):
+        docker.append(_ANOTHER_USER)
+    program = [in_image.PROGRAM, in_image.PROVE] if proving else [in_image.PROGRAM]
+    command = [*program, *model, *plan.kv_cache(), *plan.vllm_args]
     options = [*docker, *_network(plan), "--no-healthcheck", "--entrypoint=python"]
     with plan.created("warm", [*options, "--", plan.image, *command]) as server:
         with server.start_attached() as attached:
@@ -81,19 +86,26 @@ def _serve_once(plan: Plan, layer: Path) -> None:
             except BaseException:
                 attached.kill()
                 raise
+        if attached.returncode and proving:
+            raise ToolError(
+                "The warmed image did not serve under another UID, so it was not kept.",
+                "Fix the error above. Every user must be able to read the model and the image's code.",
+                code="warm-failed",
+            )
         if attached.returncode:
             raise ToolError(
                 f"{plan.image} could not be warmed, and no image was made.",
                 "Fix the error above. vLLM's arguments go after `--`, as in `-- --max-model-len 2048`.",
                 code="warm-failed",
             )
-        plan.engine.run("cp", f"{server.name}:{in_image.LAYER}", str(layer))
+        plan.engine.run("cp", f"{server.name}:{in_image.RESULT}", str(result))
+    return report.read(result)
 
 
 @contextmanager
-def _pinned(engine: Engine, image: str, tag: str) -> Iterator[str]:
-    """A second name for the image, like `tag`: only the engine knows what is valid, and it should say so at once."""
-    engine.run("tag", "--", image, name := f"{tag}-{uuid.uuid4().hex[:6]}")
+def _temporary(engine: Engine, tag: str) -> Iterator[str]:
+    """A name like `tag`, so that the engine says at once if that is not valid."""
+    name = f"{tag}-{uuid.uuid4().hex[:6]}"
     try:
         yield name
     finally:
@@ -102,7 +114,7 @@ def _pinned(engine: Engine, image: str, tag: str) -> Iterator[str]:
 
 def _add_layer(plan: Plan, base: str, arch: str, context: Path, tag: str, label: str) -> None:
     """By a build that runs nothing. A commit would keep a container's settings, such as the client's proxy."""
-    lines = [f"FROM {base}", f"COPY layer/ {in_image.STORE}/"]
+    lines = [f"FROM {base}", f"COPY {in_image.LAYER}/ {in_image.STORE}/"]
     if plan.device == "cpu":
         lines.append(f"ENV {fast_start.VARIABLE}=1")
     (context / "Dockerfile").write_text("\n".join(lines))
@@ -119,18 +131,50 @@ def _add_layer(plan: Plan, base: str, arch: str, context: Path, tag: str, label:
     replace(plan.engine, env=plan.engine.env | variables).run("build", *options, str(context))
 
 
+def _judge(cold: report.Report, warmed: report.Report) -> None:
+    if not report.agree(cold, warmed):
+        raise ToolError(
+            "The warmed image gave other answers than the server that compiled its code, so it was not kept.",
+            "Check that two starts of the unwarmed image answer alike, and set FAST_START=0 to rule that out.",
+            code="warm-failed",
+        )
+    if not cold.answers:
+        ui.warn("No answers were compared, since the model gives no log-probabilities or vectors for a text.")
+    else:
+        ui.say(
+            f"Its answers are the same{'' if cold.answers == warmed.answers else ', apart from rounding'}."
+        )
+    if warmed.compiled:
+        ui.warn(
+            f"Each replica will still compile {', '.join(warmed.compiled[:3])} ({len(warmed.compiled)} in all)."
+        )
+    else:
+        ui.say("It compiled nothing.")
+
+
 def warm(engine: Engine, image: str, tag: str, vllm_args: Sequence[str] = ()) -> None:
     started = time.monotonic()
     details = require_image(engine, image)
     plan = _plan(engine, image, details, vllm_args)
     size = image_size(engine, image)
-    with _pinned(engine, image, tag) as base, tempfile.TemporaryDirectory() as scratch:
-        _serve_once(plan, layer := Path(scratch, "layer"))
-        for path in (layer, *layer.rglob("*")):  # The copy has this user's umask, and any UID must read it.
+    with (
+        _temporary(engine, tag) as base,
+        _temporary(engine, tag) as candidate,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        engine.run("tag", "--", image, base)
+        ui.say(f"Serving {image}, to see what it compiles. This can take some minutes.")
+        cold = _serve_once(plan, context := Path(scratch, "cold"))
+        ui.say(f"It answered these requests: {', '.join(cold.kinds) or 'none'}.")
+        for path in context.rglob("*"):  # The copy has this user's umask, and any UID must read it.
             path.chmod(0o755 if path.is_dir() else 0o644)
-        run = json.loads(next(layer.rglob(f"{in_image.RUNS}/*.json")).read_bytes())
         earlier = labels_of(details).get(LABEL, "")
-        hardware = "; ".join(dict.fromkeys(filter(None, [*earlier.split("; "), run["hardware"]])))
-        _add_layer(plan, base, details["Architecture"], Path(scratch), tag, hardware)
+        hardware = "; ".join(dict.fromkeys(filter(None, [*earlier.split("; "), cold.hardware])))
+        _add_layer(plan, base, details["Architecture"], context, candidate, hardware)
+        ui.say("Serving the warmed image, to check it.")
+        warmed = _serve_once(replace(plan, image=candidate), Path(scratch, "warmed"), proving=True)
+        _judge(cold, warmed)
+        engine.run("tag", "--", candidate, tag)
     added = f", {((image_size(engine, tag) or 0) - size) / 1e6:.0f} MB more," if size else ""
-    ui.say(f"Warmed {tag}{added} for {run['hardware']} in {time.monotonic() - started:.0f} s.")
+    ui.say(f"Warmed {tag}{added} for {cold.hardware} in {time.monotonic() - started:.0f} s.")
+    ui.say(f"It was ready after {warmed.seconds:.0f} s, and {image} after {cold.seconds:.0f} s.")

@@ -87,7 +87,9 @@ def warmed(with_model, module_containers, engine, tmp_path_factory):
         patch.setenv("HF_TOKEN", TOKEN)
         patch.setenv("VLLM_IMAGES_VOLUME", module_containers.volume())
         warm_image(proxied, with_model, tag)
-    assert "greedy, sampled, seeded, log-probabilities, batched, structured, chat." in said.getvalue()
+    assert "greedy, sampled, seeded, log-probabilities, structured, chat, long, batched." in said.getvalue()
+    assert "Its answers are the same.\nIt compiled nothing." in said.getvalue()
+    assert "Application startup complete" not in said.getvalue()
     return tag
 
 
@@ -235,7 +237,7 @@ def test_other_arguments_win_and_are_named_and_a_second_warming_adds_them(warmed
 @slow
 def test_another_cpu_gets_none_of_the_code(warmed, start, tmp_path):
     with open("/proc/cpuinfo") as real:
-        (tmp_path / "cpuinfo").write_text(real.read().replace("\nmodel\t\t: ", "\nmodel\t\t: 9"))
+        (tmp_path / "cpuinfo").write_text(real.read().replace(" sse2 ", " sse2 avx9000 "))
     volumes = {str(tmp_path / "cpuinfo"): {"bind": "/proc/cpuinfo", "mode": "ro"}}
     server = start(warmed, "--enforce-eager", volumes=volumes).wait_until_ready()
     assert "so vLLM compiles as usual. Run `vllm-images warm` on such a machine" in server.log

@@ -38,9 +38,14 @@ def test_the_users_own_variables_win(tmp_path):
 
 @pytest.mark.parametrize(
     ("old", "new", "shared"),
-    [("2000", "3100", True), ("85", "106", False), ("avx2", "avx2 avx512f", False)],
+    [
+        ("2000", "3100", True),
+        ("85", "106", True),
+        ("avx2", "avx2 md_clear", True),
+        ("avx2", "avx2 avx512f", False),
+    ],
 )
-def test_compiled_code_is_keyed_by_cpu_model_and_flags(tmp_path, old, new, shared):
+def test_compiled_code_is_keyed_by_the_instruction_sets(tmp_path, old, new, shared):
     first = caches.variables(HOME, 2000, machine(tmp_path, {"/proc/cpuinfo": CPU}))
     second = caches.variables(HOME, 2000, machine(tmp_path, {"/proc/cpuinfo": CPU.replace(old, new)}))
     assert {first[name] == second[name] for name in caches.PRIVATE_FOLDERS} == {shared}

@@ -1,6 +1,5 @@
 """`vllm-images warm` on the host, against an engine that answers from a table."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ from vllm_images.engine import Engine
 from vllm_images.network import Network
 from vllm_images.serve.plan import Plan
 from vllm_tools.common.model import VARIABLE
-from vllm_tools.image.start.warm import RUNS
+from vllm_tools.image.start.warm.report import Report, agree
 from vllm_tools.spec.errors import ToolError
 
 CPU = {"vllm-images.device": "cpu"}
@@ -60,15 +59,65 @@ def test_an_image_that_a_build_would_change_or_lose_is_refused(
         warm.warm(engine_with(tmp_path, CPU, [], **more), "image", "warmed")
 
 
-def test_the_images_model_is_served_and_its_earlier_hardware_stays(
-    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
-) -> None:
-    def serve_once(plan: Plan, layer: Path) -> None:
-        assert plan.held and plan.model == "acme/tiny"
-        (runs := layer / "cpu/code" / RUNS).mkdir(parents=True)
-        (runs / "run.json").write_text(json.dumps({"hardware": "new"}))
+STEPS = [{"a": -1.0, "b": -1.1}, {"c": -0.5, "d": -2.0}]
+COLD = Report("new", 90, ["greedy"], [STEPS, [0.6, 0.8]], [])
 
+
+@pytest.fixture
+def warm_with(tmp_path, monkeypatch, capsys):
+    """Warms an image whose proof gives this report. Returns what was said. Its `tags` are the names given so far."""
+
+    def run(proof: Report) -> str:
+        def serve_once(plan: Plan, result: Path, proving: bool = False) -> Report:
+            assert plan.held and plan.model == "acme/tiny"
+            assert plan.image.startswith("warmed-") if proving else plan.image == "image"
+            result.mkdir()
+            return proof if proving else COLD
+
+        monkeypatch.setattr(warm, "_serve_once", serve_once)
+        engine = engine_with(tmp_path, CPU | {warm.LABEL: "old"}, [f"{VARIABLE}=acme/tiny"])
+        warm.warm(engine, "image", "warmed")
+        return capsys.readouterr().err
+
+    def noting(engine, *words, **options):
+        run.tags += words[-1:] if words[0] == "tag" else ()
+        return plain(engine, *words, **options)
+
+    run.tags, plain = (), Engine.run
     monkeypatch.setattr(warm, "host_network", Network)
-    monkeypatch.setattr(warm, "_serve_once", serve_once)
-    warm.warm(engine_with(tmp_path, CPU | {warm.LABEL: "old"}, [f"{VARIABLE}=acme/tiny"]), "image", "warmed")
-    assert "Warmed warmed" in capsys.readouterr().err
+    monkeypatch.setattr(Engine, "run", noting)
+    return run
+
+
+def test_the_images_model_is_served_and_its_earlier_hardware_stays(warm_with):
+    said = warm_with(COLD._replace(seconds=20))
+    assert "Its answers are the same.\nIt compiled nothing.\nWarmed warmed" in said
+    assert "ready after 20 s, and image after 90 s" in said
+    assert "warmed" in warm_with.tags
+
+
+def test_what_a_replica_still_compiles_is_named(warm_with):
+    said = warm_with(COLD._replace(compiled=["triton/a.cubin"]))
+    assert "warning: Each replica will still compile triton/a.cubin (1 in all)." in said
+
+
+def test_an_image_with_other_answers_does_not_get_the_name(warm_with):
+    with pytest.raises(ToolError, match="gave other answers"):
+        warm_with(COLD._replace(answers=[STEPS, [0.8, 0.6]]))
+    assert "warmed" not in warm_with.tags
+
+
+@pytest.mark.parametrize(
+    ("steps", "agreed"),
+    [
+        ([{"a": -1.1, "b": -1.2}, STEPS[1]], True),
+        ([{"b": -1.0, "a": -1.1}, {"x": -0.1}], True),
+        ([{"b": -0.2, "a": -3.0}, STEPS[1]], False),
+        ([STEPS[0], {"x": -0.5, "y": -2.0}], False),
+        ([STEPS[0], {"c": float("nan"), "d": -2.0}], False),
+        (STEPS[:1], False),
+    ],
+    ids=["rounding", "a near tie", "another token", "a later token", "not a number", "cut short"],
+)
+def test_answers_may_differ_only_by_rounding(steps, agreed):
+    assert agree(COLD, COLD._replace(answers=[steps, COLD.answers[1]])) == agreed

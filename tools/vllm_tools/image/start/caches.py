@@ -1,4 +1,4 @@
-"""Where caches go: models are shared, and compiled code is kept apart by user and by CPU model.
+"""Where caches go: models are shared, and compiled code is kept apart by user and by instruction set.
 
 Every Python start runs this, so it imports little. A variable that is already set is left alone.
 """
@@ -35,13 +35,36 @@ VARIABLES = (*PRIVATE_FOLDERS, *MODEL_VARIABLES, "HF_MODULES_CACHE", "HF_XET_CAC
 
 # What Debian puts in /root.
 _SKELETON = {".bashrc", ".profile"}
-# The /proc/cpuinfo fields that decide what -march=native produces, on x86 and on Arm.
-_CPU_IDENTITY = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part", "CPU variant")
+# How the names of x86's instruction sets begin. Its other flags vary with the kernel, the microcode and the hypervisor.
+_X86_SETS = (
+    *(
+        "sse",
+        "ssse",
+        "pni",
+        "avx",
+        "amx",
+        "apx",
+        "fma",
+        "f16c",
+        "xop",
+        "bmi",
+        "abm",
+        "tbm",
+        "adx",
+        "popcnt",
+        "mov",
+    ),
+    *("aes", "vaes", "pclmul", "vpclmul", "gfni", "sha", "cx16", "lahf", "cmpcc", "3dnow"),
+)
+# On Arm every flag is an instruction set, and the core decides the length of SVE's vectors.
+_ARM_CORE = ("CPU implementer", "CPU part", "CPU variant")
 
 
 def cpu_key(system: System) -> str:
+    """The same for CPUs that can run each other's -march=native code."""
     cpu = system.cpu()
-    identity = [cpu.get(field, "") for field in _CPU_IDENTITY] + sorted(system.cpu_flags())
+    sets = sorted(flag for flag in system.cpu_flags() if "Features" in cpu or flag.startswith(_X86_SETS))
+    identity = [cpu.get(field, "") for field in _ARM_CORE] + sets
     return f"cpu-{zlib.crc32(os.fsencode(' '.join(identity))):08x}"
 
 

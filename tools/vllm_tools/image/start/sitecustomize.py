@@ -47,6 +47,8 @@ class _Watcher:
                 _load("code_caches").code_caches.enter(sys.path[:], given)
         if name == "vllm.compilation":
             _load("code_caches").code_caches.add_factor()
+        elif name == "flashinfer.jit.core":
+            _load("warm_modules").warm_modules.offer()
 
 
 def _hook() -> None:

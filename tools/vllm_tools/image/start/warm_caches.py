@@ -1,5 +1,6 @@
 """Copies the compile caches that `vllm-images warm` stored in the image into the server's own cache folders."""
 
+import errno
 import hashlib
 import json
 import os
@@ -28,13 +29,12 @@ _HARMLESS = re.compile(
 
 def hardware(system: System) -> tuple[str, str]:
     """The name of this machine's folder in the store, and a description for people."""
-    key, description = cpu_key(system), system.cpu().get("model name", "this CPU")
-    if not shutil.which("nvidia-smi"):
-        return key, description
+    if not (os.path.isdir(f"{system.root}/usr/local/cuda") and shutil.which("nvidia-smi")):
+        return cpu_key(system), system.cpu().get("model name", "this CPU")
     query = ["nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader"]
     listed = subprocess.run(query, capture_output=True, text=True).stdout
     gpus = " and ".join(sorted(set(listed.splitlines())))
-    return f"{key}-gpu-{_digest(gpus)}", f"{description} with {gpus}"
+    return f"gpu-{_digest(gpus)}", gpus
 
 
 def settings(words: list[str], environ: Mapping[str, str]) -> dict[str, str]:
@@ -57,18 +57,31 @@ def _digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
 
 
-def _copy_missing(source: Path, folder: str) -> None:
-    """Each file appears whole, because another server may be using the folder."""
-    for file in (path for path in source.rglob("*") if path.is_file()):
-        if (target := Path(folder, file.relative_to(source))).exists():
-            continue
-        content = file.read_bytes()
-        if file.suffix in (".json", ".py"):
-            content = content.replace(os.fsencode(f"{CACHES}/{source.name}/"), os.fsencode(f"{folder}/"))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{os.urandom(8).hex()}")
-        draft.write_bytes(content)
-        draft.replace(target)
+def _moved(content: bytes, folders: Mapping[str, str]) -> bytes:
+    """Inductor finds its tuning results by paths inside a pickle, so slashes pad each new path to the old length."""
+
+    def padded(old: re.Match[bytes]) -> bytes:
+        new = os.fsencode(folders.get(os.fsdecode(old[1]), old[0]))
+        if len(new) > len(old[0]):
+            raise OSError(errno.ENAMETOOLONG, f"the path has over {len(old[0])} bytes", os.fsdecode(new))
+        return new.ljust(len(old[0]), b"/")
+
+    is_library = content.startswith(b"\x7fELF")  # It names its sources only for debuggers.
+    return content if is_library else re.sub(os.fsencode(CACHES) + rb"/([a-z-]+)", padded, content)
+
+
+def _copy_missing(source: Path, folders: Mapping[str, str]) -> None:
+    """Each file appears whole, because another server may be using the folder. It keeps its time."""
+    for name, folder in folders.items():
+        for file in (path for path in (source / name).rglob("*") if path.is_file()):
+            if (target := Path(folder, file.relative_to(source / name))).exists():
+                continue
+            content = _moved(file.read_bytes(), folders)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft = target.with_name(f".{os.urandom(8).hex()}")
+            draft.write_bytes(content)
+            os.utime(draft, ns=(file.stat().st_mtime_ns,) * 2)
+            draft.replace(target)
 
 
 def use(
@@ -96,8 +109,9 @@ def use(
         )
         return
     try:
-        for variable, name in PRIVATE_FOLDERS.items():
-            _copy_missing(folder / name, environ[variable])
+        own = {name: environ[variable] for variable, name in PRIVATE_FOLDERS.items()}
+        for source in (folder, folder / cpu_key(system)):
+            _copy_missing(source, own)
     except OSError as error:
         yield f"the image's compile caches could not be copied, so vLLM compiles as usual: {error}."
         return

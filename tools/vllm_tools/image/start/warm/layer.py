@@ -4,28 +4,42 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from vllm_tools.image.start.warm import FORMAT, RUNS
+from vllm_tools.image.start.warm import FORMAT, MODULES, RUNS
 from vllm_tools.spec.errors import ToolError
 
 _LEFT_OUT = re.compile(
     r".*(\.lock|\.tmp|/locks/.*)"
     r"|.*/cache_key_factors\.json"  # It lists the VLLM_* variables for people to read, and vLLM never opens it.
     r"|(xdg|triton-home)/.*"  # Downloads.
-    r"|(flashinfer|torch-extensions)/.*"  # ninja would build these again in another folder.
+    r"|flashinfer/.*(/cubins/.*|\.log)"  # Its downloads and its log.
+    # ninja would build these again in another folder. CuTe DSL's kernels need no ninja.
+    r"|torch-extensions/.*|flashinfer/.*/(generated/|cached_ops/(?![^/]*cute_dsl/)).*"
 )
+_BUILT_MODULE = re.compile(r"^(flashinfer/.*)/cached_ops/([^/]+)/\2\.so$")
+# Inductor's C++ and numba's code are compiled for the CPU at hand. The host code of a GPU's kernels is not.
+_FOR_THIS_CPU = re.compile(r".*\.main\.\w+|numba/.*")
+# Libraries, kernels, tuning results and saved models. A cubin proves nothing: a saved model unpacks those too.
+_COMPILED = re.compile(r".*(\.so|\.llir|\.nbc|\.best_config|/model)")
 
 
-def gather(caches: Path, stored: Path, layer: Path, private: Iterable[str]) -> None:
+def _files(caches: Path, cpu: str) -> Iterator[tuple[Path, str]]:
+    """Each file, and its name in the store."""
+    for path in sorted(caches.rglob("*")):
+        if path.is_file() and not path.is_symlink():
+            name = _BUILT_MODULE.sub(rf"\1/{MODULES}/\2/\2.so", path.relative_to(caches).as_posix())
+            yield path, f"{cpu}/{name}" if _FOR_THIS_CPU.fullmatch(name) else name
+
+
+def gather(caches: Path, cpu: str, stored: Path, layer: Path, private: Iterable[str]) -> None:
     """Copy what the image does not have yet. No file may hold one of the `private` texts."""
     # A client decodes the password in a proxy's URL.
     forbidden = {os.fsencode(form) for text in private for form in (text, unquote(text))}
-    for path in caches.rglob("*"):
-        name = path.relative_to(caches).as_posix()
-        if path.is_symlink() or not path.is_file() or _LEFT_OUT.fullmatch(name):
+    for path, name in _files(caches, cpu):
+        if _LEFT_OUT.fullmatch(name):
             continue
         content = path.read_bytes()
         if any(text in content for text in forbidden):
@@ -35,6 +49,14 @@ def gather(caches: Path, stored: Path, layer: Path, private: Iterable[str]) -> N
             )
         if not ((stored / name).is_file() and (stored / name).read_bytes() == content):
             _write(layer / name, content)
+
+
+def compiled(caches: Path, cpu: str, stored: Path) -> Iterator[str]:
+    """What the server has compiled. A file that the launcher copied has the time of the stored one."""
+    for path, name in _files(caches, cpu):
+        is_copy = (stored / name).is_file() and (stored / name).stat().st_mtime_ns == path.stat().st_mtime_ns
+        if _COMPILED.fullmatch(name) and not (is_copy or "/cubins/" in name):  # FlashInfer downloads those.
+            yield name
 
 
 def record(layer: Path, hardware: str, settings: dict[str, str]) -> None:
