@@ -114,9 +114,7 @@ def _temporary(engine: Engine, tag: str) -> Iterator[str]:
 
 def _add_layer(plan: Plan, base: str, arch: str, context: Path, tag: str, label: str) -> None:
     """By a build that runs nothing. A commit would keep a container's settings, such as the client's proxy."""
-    lines = [f"FROM {base}", f"COPY {in_image.LAYER}/ {in_image.STORE}/"]
-    if plan.device == "cpu":
-        lines.append(f"ENV {fast_start.VARIABLE}=1")
+    lines = [f"FROM {base}", f"COPY {in_image.LAYER}/ {in_image.STORE}/", f"ENV {fast_start.VARIABLE}=1"]
     (context / "Dockerfile").write_text("\n".join(lines))
     options = [f"--platform=linux/{arch}", f"--label={LABEL}={label}", f"--tag={tag}"]
     # Only the builder inside the engine sees its images. Any other would ask a registry for the base.

@@ -16,6 +16,7 @@ SERVER = """
 import json, multiprocessing, os, resource, time, vllm
 
 def engine(pipe):
+    exec(os.environ.get("IN_ENGINE", ""))
     pipe.send([vllm.IMPORTED_BY, vllm.SETTING, os.getppid(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]])
     raise SystemExit(3)
 
@@ -38,9 +39,20 @@ IMPORTED_BY, SETTING = os.getpid(), os.environ.get("SETTING")
 exec(os.environ.get("AT_IMPORT", ""))
 """,
     "torch.py": """
-import random as default_generator, types
-cuda = types.SimpleNamespace(is_initialized=lambda: False)
+import random as default_generator, os, types
+cuda = types.SimpleNamespace(is_initialized=lambda: False, synchronize=lambda gpu: STARTED.append((gpu, os.getpid())))
+STARTED, THREADS = [], []
+set_num_threads = THREADS.append
 """,
+    "triton/runtime/cache.py": "triton_key = str",
+    # Like the driver, it opens files. Like FlashInfer, it reads a variable and sets it.
+    "flashinfer.py": """
+import os
+FILES = [os.open(__file__, os.O_RDONLY) for _ in range(30)]
+os.environ.setdefault("SET_BY_AN_IMPORT", "1")
+""",
+    **dict.fromkeys(["vllm/v1/worker/gpu_worker.py", "vllm/v1/worker/gpu/model_runner.py"], ""),
+    **dict.fromkeys(["vllm/v1/attention/backends/flash_attn.py", "vllm/compilation/backends.py"], ""),
     "transformers/__init__.py": """
 from .utils import import_utils
 import transformers.models as models
@@ -65,6 +77,18 @@ PYTHON_THREAD = "import threading, time; threading.Thread(target=time.sleep, arg
 NATIVE_THREAD = (
     "from ctypes import *; c = CDLL(None); c.pthread_create(byref(c_ulong()), None, c.pause, None)"
 )
+DRIVERS_THREAD = """
+from ctypes import *
+c, thread = CDLL(None), c_ulong()
+c.pthread_create(byref(thread), None, c.pause, None)
+c.pthread_setname_np(thread, b"cuda00001400006")
+"""
+THREADS_BY_VLLM = "os.environ.update(OMP_NUM_THREADS='3', VLLM_OMP_NUM_THREADS_SET_BY_VLLM='1')"
+WRAPPED = """
+import sys
+os.symlink(os.path.realpath(sys.executable), wrapper := os.environ["PYTHONPATH"] + "/wrapper")
+multiprocessing.set_executable(wrapper)
+"""
 SPARE_DIES = (
     "os.kill(int(open(f'/proc/self/task/{os.getpid()}/children').read()), 9); __import__('time').sleep(.3)"
 )
@@ -91,6 +115,10 @@ def serve(folder, variables, device="cuda"):
         ({"LATER": "os.environ['UNREAD'] = '1'"}, True, ""),
         ({"LATER": "os.environ['SETTING'] = 'new'"}, False, "must start with its own SETTING"),
         ({"LATER": "os.environ['LD_LIBRARY_PATH'] = '/a'"}, False, "must start with its own LD_LIBRARY_PATH"),
+        ({"LATER": "os.environ['OMP_NUM_THREADS'] = '3'"}, False, "must start with its own OMP_NUM_THREADS"),
+        ({"LATER": THREADS_BY_VLLM, "IN_ENGINE": "assert vllm.torch.THREADS == [3]"}, True, ""),
+        ({"AT_IMPORT": DRIVERS_THREAD}, True, ""),
+        ({"LATER": WRAPPED}, False, "starts EngineCore through wrapper"),
         ({"LATER": SPARE_DIES}, False, ""),
         ({"AT_IMPORT": "__version__ = '99.0.0'"}, True, ""),
         (
@@ -110,6 +138,17 @@ def test_the_engine_core_is_forked_only_where_that_changes_nothing(tmp_path, var
     assert log.count(said) == 1 if said else not log
 
 
+def test_the_engine_core_of_one_gpu_starts_it_early_and_keeps_what_that_opened_and_set(tmp_path):
+    check = """
+import sys
+assert vllm.torch.STARTED == [("cuda:0", os.getpid())]
+assert all(os.read(file, 7) == b"\\nimport" for file in sys.modules["flashinfer"].FILES)
+assert os.environ["SET_BY_AN_IMPORT"]
+"""
+    seen, log = serve(tmp_path, {"IN_ENGINE": check, "LATER": "assert not vllm.torch.STARTED"}, "cuda:0")
+    assert (seen["forked"], log) == (True, "")
+
+
 @two_cores
 @pytest.mark.parametrize(
     "variables", [{}, {"IN_TRANSFORMERS": ""}], ids=["it lists the packages", "it does not"]
@@ -124,6 +163,7 @@ def test_another_process_scans_the_models_of_transformers(tmp_path, variables):
     [
         pytest.param({"SCAN": "renamed"}, "cuda", "without the help of a second core", marks=two_cores),
         pytest.param({"AT_IMPORT": "import transformers"}, "cuda", "did not take the list", marks=two_cores),
+        ({"AT_IMPORT": "del torch.cuda.synchronize"}, "cuda:0", "could not start early"),
         ({}, "cpu", "a saved model may be compiled again"),
         ({}, "cpu", "Inductor's headers may be compiled again"),
     ],
@@ -142,11 +182,27 @@ def test_a_hook_that_cannot_work_says_so_and_the_others_go_on(tmp_path, variable
         ("-tp 2 -pp 2 -dp 3", "cuda", (3, 4)),
         ("-tp 2 --distributed-executor-backend ray", "cpu", (1, 0)),
         ("-dp 4 -dpl 2", "cuda", (0, 0)),
+        ("--numa-bind", "cuda", (0, 0)),
         ("-tp 2 --nnodes 2", "cuda", (0, 0)),
     ],
 )
 def test_no_more_processes_are_forked_than_vllm_will_spawn(words, device, expected):
     assert fast_start.processes(arguments.parse(words.split()), device, {}) == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "variables", "expected"),
+    [
+        ("", {}, "cuda:0"),
+        ("-tp 2", {}, "cuda"),
+        ("-dp 2", {}, "cuda"),
+        ("--device-ids 1", {}, "cuda"),
+        ("--distributed-executor-backend ray", {}, "cuda"),
+        ("", {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}, "cuda"),
+    ],
+)
+def test_no_gpu_is_started_early_that_the_engine_core_may_not_use(words, variables, expected):
+    assert fast_start.device_name(arguments.parse(words.split()), "cuda", variables) == expected
 
 
 @pytest.mark.parametrize("value", ["", "0", "off"])

@@ -7,6 +7,7 @@ import os
 import sys
 
 VARIABLE = "FAST_START"
+FIRST_GPU = "cuda:0"
 PROGRAM = os.path.join(os.path.dirname(os.path.realpath(__file__)), "__main__.py")
 
 

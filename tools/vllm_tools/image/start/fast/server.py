@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from importlib.metadata import entry_points
 
-from vllm_tools.image.start.fast import ahead, compiled, note, settings, spares
+from vllm_tools.image.start.fast import FIRST_GPU, ahead, compiled, early, note, settings, spares
 
 # What a spawned engine core or worker imports before it runs any code of a plugin's.
 _SHARED = ("vllm.entrypoints.cli.main", "vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
@@ -39,6 +39,12 @@ def _prepare_worker(device: str) -> None:
     # A plugin is loaded before the worker's modules, and may rely on that.
     if not _has_plugins():
         _import_ahead(_WORKER.get(device, ()))
+
+
+def _prepare_engine(device: str, workers: int) -> None:
+    spares.fork(spares.Kind("VllmWorker", workers, partial(_prepare_worker, device)), _collect_again)
+    if device == FIRST_GPU and not _has_plugins():
+        early.start_engine()
 
 
 def _import_shared() -> str:
@@ -76,8 +82,7 @@ def prepare(device: str, engines: int, workers: int, is_child: bool) -> None:
         spares.intercept(device)
         if not is_child:
             gc.freeze()
-            worker = spares.Kind("VllmWorker", workers, partial(_prepare_worker, device))
-            engine = spares.Kind("EngineCore", engines, partial(spares.fork, worker, _collect_again))
+            engine = spares.Kind("EngineCore", engines, partial(_prepare_engine, device, workers))
             spares.fork(engine, _collect_again)
             _import_ahead(_API_SERVER)
     settings.stop_watching()

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 # Native code may read these when it is loaded, which Python cannot see.
 _NATIVE = (
-    *("LD_", "PYTHON", "PYTORCH_", "MALLOC_", "TCMALLOC_", "GLIBC_", "CUDA_VISIBLE_"),
+    *("LD_", "PYTHON", "PYTORCH_", "MALLOC_", "TCMALLOC_", "GLIBC_", "CUDA_", "CUBLAS"),
     *("OMP_", "KMP_", "GOMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_"),
 )
 _LIMITS = (resource.RLIMIT_NOFILE, resource.RLIMIT_CORE, resource.RLIMIT_MEMLOCK, resource.RLIMIT_STACK)
@@ -52,20 +52,26 @@ def current() -> Settings:
     )
 
 
-def adopt(settings: Settings) -> list[str]:
-    """Apply the settings, and return the variables that came too late."""
+def adopt(settings: Settings, inherited: dict[str, str]) -> list[str]:
+    """Apply the settings, and return the variables that came too late.
+
+    What this process's own imports have added to the `inherited` variables stays, since they will not run again.
+    """
     stop_watching()
-    changed = {name for name, _ in settings.variables.items() ^ os.environ.items()}
+    untouched = {name for name in os.environ if settings.variables.get(name) == inherited.get(name)}
+    variables = settings.variables | {name: os.environ[name] for name in untouched}
+    changed = {name for name, _ in variables.items() ^ os.environ.items()}
     # setproctitle finds the command line by way of the first variable, so it has to look before that moves.
     import_module("setproctitle").getproctitle()
     os.environ.clear()
-    os.environ.update(settings.variables)
+    os.environ.update(variables)
     for limit, values in settings.limits.items():
         resource.setrlimit(limit, values)
     os.sched_setaffinity(0, settings.cores)
     signal.pthread_sigmask(signal.SIG_SETMASK, settings.blocked_signals)
     late = {name for name in changed if name in _read or name.startswith(_NATIVE)}
     late -= _restart_openmp(late)
+    late -= _set_torch_threads(late)
     late -= _set_inductor_threads(late)
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
@@ -80,6 +86,15 @@ def _restart_openmp(late: set[str]) -> set[str]:
     process = ctypes.CDLL(None)
     process.omp_get_max_threads()  # A runtime that has not started cannot be paused.
     return set() if process.omp_pause_resource_all(_OMP_PAUSE_HARD) else names
+
+
+def _set_torch_threads(late: set[str]) -> set[str]:
+    """On a GPU, vLLM limits the threads that load the weights. A process that it forks itself gets this call."""
+    name = "OMP_NUM_THREADS"
+    if name not in late or os.environ.get("VLLM_OMP_NUM_THREADS_SET_BY_VLLM") != "1":
+        return set()
+    sys.modules["torch"].set_num_threads(int(os.environ[name]))
+    return {name}
 
 
 def _set_inductor_threads(late: set[str]) -> set[str]:

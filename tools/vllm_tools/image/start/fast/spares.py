@@ -8,6 +8,7 @@ import fcntl
 import multiprocessing.util
 import os
 import pickle
+import re
 import signal
 import socket
 import sys
@@ -19,9 +20,12 @@ from multiprocessing import popen_spawn_posix
 from typing import Any, NamedTuple, NoReturn
 
 from vllm_tools.image.start.fast import PROGRAM, note, settings
+from vllm_tools.image.start.system import System
 
 # A spawned process inherits descriptors under their numbers, so ours keep out of the way.
 _HIGH_DESCRIPTOR = 512
+# A spare keeps the numbers below this one for its job, so that the GPU's driver cannot take them.
+_RESERVED_DESCRIPTORS = 256
 # How long a spare waits. vLLM may have to download a tokenizer first.
 _PATIENCE_SECONDS = 300
 
@@ -46,6 +50,7 @@ class _Job(NamedTuple):
 
 
 _waiting: list[_Spare] = []
+_reserved: set[int] = set()
 _lock = threading.Lock()
 _launching = threading.local()
 
@@ -60,26 +65,31 @@ def _obstacle() -> str:
     """Ask just after a fork: OpenBLAS ends its idle threads during one, and starts them when it needs them."""
     if sys.modules["torch"].cuda.is_initialized():
         return "CUDA has started"
-    return "an import has started a thread" if len(os.listdir("/proc/self/task")) > 1 else ""
+    # NVML, which vLLM asks for the GPUs, leaves an idle thread of the driver's. CUDA can still start in a fork.
+    names = [System().read(f"/proc/self/task/{thread}/comm") for thread in os.listdir("/proc/self/task")]
+    others = [name for name in names if name and not re.fullmatch(r"cuda[0-9a-f]{8,}\n", name)]
+    return "an import has started a thread" if len(others) > 1 else ""
 
 
 def fork(kind: Kind, before_job: Callable[[], None]) -> None:
     """Returns only in the process that called it."""
     _fork(kind, before_job)
     if _waiting:
-        timer = threading.Timer(_PATIENCE_SECONDS, _dismiss)
+        timer = threading.Timer(_PATIENCE_SECONDS, _dismiss, [f"has spawned no process named {kind.name}"])
         timer.daemon = True
         timer.start()
 
 
-def _dismiss() -> None:
+def _dismiss(reason: str) -> None:
     """A spare is left if vLLM has given its processes other names, or starts them in another way."""
     with _lock:
         left, _waiting[:] = _waiting[:], []
     for spare in left:
-        note(f"vLLM has spawned no process named {spare.kind}, so its spare was of no use.")
-        spare.channel.close()
+        os.kill(spare.pid, signal.SIGKILL)
         os.waitpid(spare.pid, 0)
+        spare.channel.close()
+    if left:
+        note(f"vLLM {reason}, so the fork for it was of no use.")
 
 
 def _fork(kind: Kind, before_job: Callable[[], None]) -> None:
@@ -108,6 +118,9 @@ def _stand_by(kind: Kind, channel: socket.socket, before_job: Callable[[], None]
     on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)
     if not channel.recv(1):
         os._exit(0)
+    while max(_reserved, default=0) < _RESERVED_DESCRIPTORS:
+        _reserved.add(os.open(os.devnull, os.O_RDONLY))
+    inherited = dict(os.environ)
     kind.prepare()
     sign, received, _, _ = socket.recv_fds(channel, 1, 253)
     if not sign:
@@ -115,14 +128,15 @@ def _stand_by(kind: Kind, channel: socket.socket, before_job: Callable[[], None]
     with channel, channel.makefile("rb") as stream:
         job: _Job = pickle.load(stream)
     received = [_move_up(descriptor) for descriptor in received]
-    taken = [
-        f"descriptor {number}" for number in job.descriptors if os.path.lexists(f"/proc/self/fd/{number}")
-    ]
+    unreserved = sorted(set(job.descriptors) - _reserved)
+    taken = [f"descriptor {number}" for number in unreserved if os.path.lexists(f"/proc/self/fd/{number}")]
+    for number in _reserved.difference(job.descriptors):
+        os.close(number)
     for descriptor, number in zip(received, job.descriptors, strict=True):
         os.dup2(descriptor, number)
         os.close(descriptor)
     signal.signal(signal.SIGINT, on_interrupt)
-    if late := settings.adopt(job.settings) + taken:
+    if late := settings.adopt(job.settings, inherited) + taken:
         note(f"this {kind.name} imports vLLM itself, because it must start with its own {', '.join(late)}.")
         for spare in _waiting:
             os.kill(spare.pid, signal.SIGKILL)
@@ -159,8 +173,10 @@ def intercept(device: str) -> None:
 
     def spawn_or_hand_over(path: bytes, arguments: Sequence[Any], descriptors: Sequence[int]) -> int:
         command = [os.fsdecode(word) for word in arguments]
-        # The resource tracker comes this way too, and so does numactl, which vLLM puts in Python's place.
-        if command[-1] != "--multiprocessing-fork" or os.fsdecode(path) != sys.executable:
+        if command[-1] != "--multiprocessing-fork":  # The resource tracker comes this way too.
+            return spawn(path, arguments, descriptors)
+        if os.fsdecode(path) != sys.executable:  # On some hosts, vLLM puts numactl in Python's place unasked.
+            _dismiss(f"starts {_launching.name} through {os.path.basename(os.fsdecode(path))}")
             return spawn(path, arguments, descriptors)
         command[-3:-3] = [PROGRAM, device, "0", "0"]
         job = _Job(command, sorted(set(descriptors)), settings.current())
