@@ -10,7 +10,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-dep
 export DEVICE MODEL RELEASE SOURCES
 CHOICES = --device "$$DEVICE" $${RELEASE:+--release "$$RELEASE"}
 
-.PHONY: help serve images test test-full bench lint unit container-tests tiny-tests network-tests stand-in-tests host-tests env host-locks snapshot
+.PHONY: help serve images test test-full test-gpu bench lint unit container-tests tiny-tests network-tests stand-in-tests host-tests env host-locks snapshot
 
 help: ## Show this list. Variables: DEVICE=cpu|cuda, MODEL, RELEASE, SOURCES=auto|upstream|pypi
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -29,6 +29,13 @@ test-full: lint unit ## Every test: both devices, the default CPU release, the s
 	$(MAKE) stand-in-tests
 	$(MAKE) DEVICE=cuda container-tests $(CUDA_SUITES:%=slow-%)
 	$(MAKE) host-tests SELECT=
+
+test-gpu: $(CLI) ## Build the CUDA vllm-test image, and serve and test on this machine's GPU. Skipped without one
+	@if ! nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU'; then echo 'Skipped: this machine has no NVIDIA GPU.'; exit; fi; \
+	$(CLI) build --device cuda $${RELEASE:+--release "$$RELEASE"} --target vllm-test --tag vllm-test:cuda && \
+	docker run --rm --pull never --network none --shm-size 2g $(GPUS) --volume "$$PWD/tests/gpu:/gpu:ro" \
+		--env PYTHONPATH=/opt/vllm-images vllm-test:cuda pytest -p no:cacheprovider -rsP /gpu
+GPUS ?= --gpus all
 
 bench: $(BIN)/pytest ## Measure our images beside a plain baseline. BENCH=--help lists the options
 	PYTHONPATH=benchmarks:tests $(BIN)/python -m side_by_side $(BENCH)
