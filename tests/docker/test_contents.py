@@ -170,7 +170,6 @@ def test_matmuls_avoid_the_scalar_loops_of_debians_onednn(dtype, newest_isa, ima
     assert "fallback to torch linear" in result.output
 
 
-@pytest.mark.cpu
 @pytest.mark.slow
 def test_the_shipped_answers_about_models_are_vllms_own(image, containers):
     count, same = builds.run_json(containers, image, INSPECT_AFRESH)

@@ -94,7 +94,7 @@ def test_the_stages_that_no_device_shapes_are_the_same_in_both_files():
     different = {name for name in cpu.keys() & cuda.keys() if cpu[name] != cuda[name]}
     assert different == {
         *("plan", "vllm-test-deps", "dependencies", "compiler", "compile"),
-        *("packages", "runtime", "image-tools", *IMAGE_TARGETS),
+        *("packages", "runtime", *IMAGE_TARGETS),
     }
 
 

@@ -67,6 +67,7 @@ def _vllm(choices: Choices, versions: Mapping[str, str], download: Download) -> 
     for name in ("patch", "pack"):
         write_step(name, PLAN / name, inputs)
     write_step("workspace", PLAN / "workspace")
+    write_step("inspect_models", PLAN / "inspect_models", {"cross_built": choices.cross_built})
 
 
 def _cpu(choices: Choices, debian: Mapping[str, list[str]], downloads: _Downloads) -> None:
@@ -78,7 +79,6 @@ def _cpu(choices: Choices, debian: Mapping[str, list[str]], downloads: _Download
         downloads["toolchain"].inputs["debian_source"]["toolchain"] = "libdnnl-dev"
     inputs = {"isa": choices.cpu_isa, "workaround": choices.arguments["ONEDNN_WORKAROUND"]}
     write_step("compile_cpu", PLAN / "compile_cpu", inputs)
-    write_step("inspect_models", PLAN / "inspect_models", {"cross_built": choices.cross_built})
 
 
 def _cuda(choices: Choices, debian: Mapping[str, list[str]], downloads: _Downloads) -> None:

@@ -13,10 +13,13 @@ from pathlib import Path
 
 from vllm_tools.steps import OUT, STEP, read_slice
 
+_PORTABLE = "vllm.model_executor.models."
+
 
 def inspect_all() -> list[str]:
     """Return the architectures that could not be inspected, such as those that need an optional package."""
     from vllm.model_executor.models import registry
+    from vllm.platforms import current_platform
 
     if not hasattr(registry, "_run_in_subprocess"):
         raise SystemExit("note: this vLLM inspects models in an unknown way, so that is left for run time")
@@ -24,6 +27,10 @@ def inspect_all() -> list[str]:
     registry._run_in_subprocess = lambda function: function()
     failed = []
     for name, model in registry.ModelRegistry.models.items():
+        # A build sees no GPU, and the models in vllm.models choose their class by the platform.
+        if not (current_platform.is_cpu() or model.module_name.startswith(_PORTABLE)):
+            failed.append(name)
+            continue
         try:
             model.inspect_model_cls()
         except Exception:

@@ -42,7 +42,7 @@ def main() -> None:
         **{STEP / name: home / name for name in SHIPPED},
         SOURCE / "examples": EXAMPLES,
     }
-    if MODEL_INFOS.is_dir():  # They cannot be worked out for a GPU.
+    if MODEL_INFOS.is_dir():
         folders[MODEL_INFOS] = home / "modelinfos"
     for source, target in folders.items():
         shutil.copytree(source, _out(target), copy_function=_copy, dirs_exist_ok=True)

@@ -172,8 +172,7 @@ def _report(findings: list[Finding]) -> None:
 
 def _ready_cache() -> None:
     root = os.environ["VLLM_CACHE_ROOT"]
-    # The checks report an unwritable cache, and the CUDA image has no prebuilt model-info cache to link.
-    with suppress(OSError):
+    with suppress(OSError):  # The checks report an unwritable cache.
         for path in recovery.claim(
             root, [f"{root}/torch_compile_cache", os.environ["TORCHINDUCTOR_CACHE_DIR"]]
         ):
