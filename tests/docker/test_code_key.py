@@ -44,7 +44,7 @@ def test_the_same_code_has_one_key_however_it_is_started(key, unchanged, contain
 def test_the_builds_record_spares_the_reading_and_changes_no_key(key, unchanged, containers, stand_in):
     assert key(volumes={"/dev/null": {"bind": RECORD}}) == unchanged
     # A wrong digest shows that the record is used. An edit in the container leaves the folders below older than it.
-    forge = f"""sed -i 's|/torch":"|&0|' {RECORD} && exec vllm serve "$@" """
+    forge = f"""sed -i 's|-packages/torch":"|&0|' {RECORD} && exec vllm serve "$@" """
     assert key(command=["sh", "-c", forge, "sh", *SERVE], user="0") != unchanged
 
 
