@@ -79,9 +79,7 @@ stand-in-tests: $(BIN)/pytest ## Test the default release's CPU images, built wi
 	PYTHONPATH=tests $(BIN)/python -m support.interpreted_triton .venv/$(STAND_IN)
 	for target in $(TARGETS); do \
 		$(CLI) build --sources pypi --wheelhouse .venv/$(STAND_IN) --target $$target --tag $$target:$(STAND_IN) || exit; done
-	$(BIN)/pytest tests/docker --tag $(STAND_IN) --wheelhouse .venv/$(STAND_IN) -m full_size --durations 10 $(NEED_TOP_P)
-# The stand-in cannot run vLLM's top-p kernel.
-NEED_TOP_P := --ignore tests/docker/test_fast_start.py --ignore tests/docker/test_ready_to_serve.py
+	$(BIN)/pytest tests/docker --tag $(STAND_IN) --wheelhouse .venv/$(STAND_IN) -m full_size --durations 10
 
 env: $(CLI) ## Shell lines that point docker at the engine in use: eval "$(make -s env)"
 	@$(CLI) engine env

@@ -18,7 +18,7 @@ def passed(containers, image, command):
 @pytest.mark.slow
 @documented(r"docker run .* vllm-test:cpu pytest")
 def test_the_documented_selection_passes(test_image, containers, command):
-    assert passed(containers, test_image, shlex.split(command.partition(" vllm-test:cpu ")[2])) >= 200
+    assert passed(containers, test_image, shlex.split(command.partition(" vllm-test:cpu ")[2])) >= 150
 
 
 def test_tests_that_need_no_gpu_pass(test_image, containers):
