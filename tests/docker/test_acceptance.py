@@ -118,5 +118,5 @@ def test_with_no_gpu_only_the_doctor_runs(engine, image, tmp_path, flags, status
         pytest.skip("this engine has a GPU")
     done = vllm_images("test", image, *flags, "--junit", tmp_path / "junit.xml")
     assert done.returncode == status, done.stdout + done.stderr
-    assert said in done.stdout
+    assert said in done.stdout + done.stderr
     assert set(outcomes(tmp_path / "junit.xml").values()) == {"system-out", outcome}

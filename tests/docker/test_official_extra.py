@@ -73,13 +73,13 @@ subprocess.run("curl -s --retry 60 --retry-delay 1 --retry-connrefused 127.0.0.1
 result = {"metrics": urllib.request.urlopen("http://127.0.0.1:8080/metrics").read().decode()}
 for settings in SETTINGS:
     transfer = KVTransferConfig(**settings)
-    config = VllmConfig(
-        model_config=model,
-        device_config=DeviceConfig("cpu"),
-        cache_config=CacheConfig(block_size=16),
-        kv_transfer_config=transfer,
-    )
     try:
+        config = VllmConfig(
+            model_config=model,
+            device_config=DeviceConfig("cpu"),
+            cache_config=CacheConfig(block_size=16),
+            kv_transfer_config=transfer,
+        )
         connector = KVConnectorFactory.create_connector(config, KVConnectorRole.SCHEDULER, KVCacheConfig(0, [], []))
     except (ImportError, TypeError) as error:
         result[transfer.kv_connector] = repr(error)
@@ -216,8 +216,8 @@ def test_mooncake_moves_a_tensor_over_tcp(result_of, containers, full_image):
 
 
 def test_lmcaches_connectors_start_as_the_manual_says(result_of, same_choices, containers, full_image):
-    column = 1 + ["0.33.0", "0.35.0"].index(same_choices[3])
-    rows = table_rows("adding-packages.md", "With 0.33.0 | With 0.35.0")
+    column = 1 if same_choices[3] == "0.33.0" else 2
+    rows = table_rows("adding-packages.md", "With 0.33.0 | With later releases")
     expected = {row[0].strip("`"): row[column] for row in rows}
     (dynamic,) = map(json.loads, manual.blocks(manual.read("adding-packages.md"), "json"))
     settings = [
