@@ -9,6 +9,7 @@ from typing import NamedTuple
 from vllm_images import ui
 from vllm_images.credentials import split_login
 from vllm_images.network import Network, explain, on_loopback, require_http
+from vllm_tools.common.model import hub as hub_client
 from vllm_tools.spec.errors import ToolError
 
 CA_IN_CONTAINER = "/etc/ssl/host-ca.pem"
@@ -70,11 +71,11 @@ def access(model: str, network: Network) -> Access:
     if "HF_HUB_VERBOSITY" not in os.environ:
         set_verbosity(logging.ERROR)
         disable_progress_bars()
-    endpoint = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
+    endpoint = hub_client.endpoint()
     require_http(endpoint, "HF_ENDPOINT")
     if network.ca_file:
         os.environ["SSL_CERT_FILE"] = str(network.ca_file)
-    if (key := (endpoint.rstrip("/"), model, token())) not in _granted:
+    if (key := (endpoint, model, token())) not in _granted:
         if (found := _ask(*key)).problem:
             return found
         _granted[key] = found

@@ -81,14 +81,14 @@ def test_this_disk_says_nothing_about_a_virtual_machines(free, capsys):
     ("info", "asked", "warning"),
     [
         (CLASSIC, {}, ""),
-        (MANAGED, {}, "about 18 GB"),
-        (CLASSIC, {"targets": ["vllm-dev"]}, "about 13 GB"),
-        (CLASSIC, {"device": "cuda"}, "about 14 GB"),
-        (MANAGED, {"device": "cuda"}, "about 28 GB"),
+        (MANAGED, {}, "about 21 GB"),
+        (CLASSIC, {"targets": ["vllm-dev"]}, "about 17 GB"),
+        (CLASSIC, {"device": "cuda"}, "about 19 GB"),
+        (MANAGED, {"device": "cuda"}, "about 32 GB"),
     ],
 )
 def test_the_estimate_follows_the_device_the_target_and_the_store(free, capsys, info, asked, warning):
-    free["/var/lib/docker"] = 11
+    free["/var/lib/docker"] = 15
     check(info, **asked)
     said = capsys.readouterr().err
     assert warning in said if warning else not said

@@ -1,6 +1,7 @@
 """Locks and downloads a model with the Hub's own client, which the command and the image both have."""
 
 import hashlib
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,11 @@ from vllm_tools.spec.secrets import hide
 from vllm_tools.spec.wheels import sha256
 
 _TOKEN = "set HF_TOKEN to a valid token that may read it. Plain `docker build` takes --secret id=hf_token,env=HF_TOKEN"
+
+
+def endpoint() -> str:
+    """The client reads the variable only when it is first imported."""
+    return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
 
 
 @contextmanager
@@ -48,7 +54,11 @@ def _download(name: str, commit: str, file: str, digest: str, folder: Path, toke
     from huggingface_hub import hf_hub_download
 
     with _explained(f"{name}@{commit}", file):
-        path = Path(hf_hub_download(name, file, revision=commit, local_dir=folder, token=token or False))
+        path = Path(
+            hf_hub_download(
+                name, file, revision=commit, local_dir=folder, token=token or False, endpoint=endpoint()
+            )
+        )
     if digest != (sha256(path) if len(digest) == 64 else _blob_id(path.read_bytes())):
         path.unlink()
         raise ToolError(
@@ -71,7 +81,7 @@ def resolve(model: str, want: Wanted, token: str | None) -> lock.ModelLock:
 
     name, revision = split_name(model)
     with _explained(model):
-        api = HfApi(token=token or False)
+        api = HfApi(endpoint(), token=token or False)
         commit = str(api.model_info(name, revision=revision or None).sha)
         tree = api.list_repo_tree(name, revision=commit, recursive=True)
         entries = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
