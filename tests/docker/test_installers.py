@@ -19,7 +19,7 @@ ON_THE_INDEX = {
     "xgrammar==99.0": ["torch", "triton"],
     f"triton=={GENERIC_TRITON}": [],
     "transformers==5.19.0": [],
-    "transformers==5.27.1": [],
+    "transformers==5.28.0": [],
     **{f"{name}==99.0": [] for name in ("av", "scipy", "soundfile", "soxr")},
 }
 VERSIONS = """
@@ -199,7 +199,7 @@ def test_the_recipe_for_an_override(containers, client, follow, command, indexes
     result = containers.run(derived, ["-c", script], entrypoint=["sh"], **options)
     assert result.code == 0, result.output
     assert f'LABEL vllm-images.overrides="{label}"' in result.stderr
-    overridden, _, undone = result.stdout.partition("changed transformers from 5.27.1 to 5.19.0")
+    overridden, _, undone = result.stdout.partition("changed transformers from 5.28.0 to 5.19.0")
     assert "1 requirement overridden" in overridden
     assert "dependencies: all are met" in undone
 
