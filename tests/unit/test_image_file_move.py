@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -176,3 +177,43 @@ def test_a_file_with_no_release_keeps_the_one_in_its_lock(team, monkeypatch):
     monkeypatch.setattr("vllm_images.image_file.wanted.Wanted.own_triton", True)
     team.lock("vllm")
     assert team.release == NEXT
+
+
+def test_a_pin_that_the_file_never_moved_follows_the_new_release_down(team):
+    team.write(release=RELEASE).lock()
+    make_wheel(team.index, "web", "1.5")
+    team.publish(NEXT, tested="codec==1\nweb==1.5\n")
+    team.write(release=NEXT).lock()
+    assert team.versions("web") == ["1.5"]
+
+
+def test_other_sources_keep_the_upgrades_and_the_additions(team):
+    keys = {"release": RELEASE, "device": "cpu", "packages": ["pixels"]}
+    team.write(sources="pypi", **keys).lock("codec")
+    make_wheel(team.index, "pixels", "2")
+    files = team.write(sources="upstream", **keys).lock()
+    assert b"codec==2" in files[f"{RELEASE}/cpu-upstream/runtime.txt"]
+    assert b"pixels==1" in files[f"{RELEASE}/cpu-upstream/additions.txt"]
+    assert team.lock() == files
+
+
+def test_a_variant_that_stays_does_not_stop_the_other_from_moving(team, monkeypatch):
+    held = [replace(each, release=RELEASE) if each.sources == "pypi" else each for each in check.VARIANTS]
+    monkeypatch.setattr(check, "variants", lambda *_: [each for each in held if each.device == "cpu"])
+    team.write(release="latest", device="cpu").lock()
+    team.publish("1.2.0")
+    team.lock("vllm==1.2.0")
+    assert check.held_releases(team.file) == {"cpu-pypi": RELEASE, "cpu-upstream": "1.2.0"}
+
+
+def test_a_checkouts_new_requirement_is_locked_whatever_the_stock_lock_has(team):
+    for name, text in fake_vllm.FILES.items():
+        (path := team.root / "team/vllm" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    team.write(release=RELEASE, source="vllm").lock()
+    with (team.root / "team/vllm/requirements/common.txt").open("a") as file:
+        file.write("pixels\n")
+    first = team.lock()
+    assert b"pixels==1" in first[f"{RELEASE}/cuda/runtime.txt"]
+    make_wheel(team.index, "pixels", "2")
+    assert team.lock() == first

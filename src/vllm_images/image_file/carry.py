@@ -50,8 +50,11 @@ def _higher(*pins: Pin | None) -> Pin:
     return max(filter(None, pins), key=lambda pin: Version(public(pin.version)))
 
 
-def pins(wanted: Wanted, release: str, stock: Pins, earlier: Sequence[Locked]) -> Pins:
-    """A new release brings its own versions, but undoes no upgrade. An override that has ended is undone."""
+def pins(wanted: Wanted, release: str | None, stock: Pins, earlier: Sequence[Locked]) -> Pins:
+    """A new release brings its own versions, but undoes no upgrade. An override that has ended is undone.
+
+    `release` is None if `earlier` is of another variant, which is carried over as another release is.
+    """
     found = {name: pin for each in earlier for name, pin in installed(each.files).items()} | stock
     fixes, overrides = upgraded(earlier), {entry.name: str(entry.requirement) for entry in wanted.overrides}
     for each in sorted(earlier, key=lambda each: each.release != release):
@@ -62,7 +65,7 @@ def pins(wanted: Wanted, release: str, stock: Pins, earlier: Sequence[Locked]) -
         if each.release == release:
             found |= had
         else:
-            ahead = [pin for name, pin in had.items() if _higher(was.get(name), pin) is pin]
+            ahead = [pin for name, pin in had.items() if _higher(was.get(name), pin) is not was.get(name)]
             for pin in (*ahead, *map(Pin, fixes, fixes.values())):
                 found[pin.name] = _higher(found.get(pin.name), pin)
     return found

@@ -5,7 +5,7 @@ Its lock is a folder of ordinary locks, with the file's choices in them, so a bu
 
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -34,7 +34,7 @@ from vllm_tools.plan.additions import RECORD, Local, read_record, read_text, rec
 from vllm_tools.plan.pins import read_release
 from vllm_tools.spec import protected
 from vllm_tools.spec.changes import FROM_IMAGE_FILE
-from vllm_tools.spec.devices import Variant
+from vllm_tools.spec.devices import Variant, device_named
 from vllm_tools.spec.errors import ToolError
 
 ADDITIONS = Path(FROM_IMAGE_FILE).stem
@@ -65,26 +65,29 @@ class _Locker:
     def _is_free(self, name: str) -> bool:
         return self.upgrade_all or name in self.upgrades
 
+    def _earlier(self, variants: Iterable[Variant]) -> list[Locked]:
+        names = {variant.name for variant in variants}
+        return [Locked.read(at, self.arch) for at in check.folders(self.earlier) if at.name in names]
+
     def variant(self, variant: Variant) -> dict[str, str]:
         """The text of each of its files, by its path in the lock."""
-        earlier = [
-            Locked.read(at, self.arch) for at in check.folders(self.earlier) if at.name == variant.name
-        ]
+        own = self._earlier([variant])
+        # After a change of `sources`, the upgrades and additions come from the device's other variant.
+        earlier = own or self._earlier(device_named(variant.device).variants.values())
         upgrade = self.upgrades.get("vllm", "" if self.upgrade_all and self.file.follows_latest else None)
-        release = carry.release(self.wanted, variant, earlier, upgrade, self.resolver)
-        renew = self.upgrade_all or bool(self.file.source)
-        facts, of_stock = stocks.find(self.wanted, variant, release, earlier, renew, self.scratch)
+        release = carry.release(self.wanted, variant, own, upgrade, self.resolver)
+        facts, of_stock = stocks.find(self.wanted, variant, release, own, self.upgrade_all, self.scratch)
         facts, base = self.releases.setdefault(release, facts), installed(of_stock)
         old = max(
             earlier[::-1], key=lambda each: each.release == release, default=Locked(release, {}, of_stock, {})
         )
-        start = carry.pins(self.wanted, release, base, earlier)
+        start = carry.pins(self.wanted, release if own else None, base, earlier)
         kept = {name: pin for name, pin in start.items() if not self._is_free(name)}
         problem = Problem(
             resolver=self.resolver,
             variant=variant,
             stock=base,
-            upgrades=self.upgrades,
+            upgrades={name: range_ for name, range_ in self.upgrades.items() if name != "vllm"},
             wanted=self.wanted,
             release=facts,
             tree=self.tree(release),

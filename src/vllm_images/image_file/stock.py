@@ -110,11 +110,14 @@ def _resolved(wanted: Wanted, variant: Variant, target: Path, earlier: Sequence[
 def find(
     wanted: Wanted, variant: Variant, release: str, earlier: Sequence[Locked], renew: bool, scratch: Path
 ) -> tuple[dict[str, Any], Files]:
-    """The release's record and stock pins: from the file's own lock, or this machine's, or else resolved now."""
+    """The release's record and stock pins: from the file's own lock, or this machine's, or else resolved now.
+
+    A checkout's requirements can change at any time, so they are always resolved.
+    """
     file, groups = wanted.file, [*wanted.groups, *FOR_TESTS]
-    folder = _on_this_machine(release, variant.name)
+    folder = None if file.source else _on_this_machine(release, variant.name)
     for own in (each for each in earlier if each.release == release and "stock" in each.record):
-        if own.stock.keys() >= set(groups) and not (renew and folder):
+        if own.stock.keys() >= set(groups) and not (renew and folder) and not file.source:
             with suppress(ToolError):  # A damaged lock only suggests versions.
                 read_additions(file.lock / release / variant.name, file.arch)
                 return read_release(file.lock, release), {name: own.stock[name] for name in groups}
