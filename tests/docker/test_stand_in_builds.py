@@ -189,7 +189,8 @@ def test_an_interrupted_build_keeps_the_last_image_and_resumes(
         # On to a step after the wheel's own, and before the gate.
         assert any("[vllm-openai " in line and "COPY" in line for line in run.stderr)
         run.send_signal(signal.SIGTERM)
-        assert "Traceback" not in run.stderr.read()
+        # The steps' own lines begin with their number.
+        assert not [line for line in run.stderr if line.startswith("Traceback")]
     assert run.returncode == 128 + signal.SIGTERM
     assert engine.inspect_image(tag)["Id"] == engine.inspect_image(default_image)["Id"]
     assert f"+ {tag}==1" not in succeeds(vllm_images(*options, env=hosts.environment))
