@@ -119,4 +119,4 @@ def test_with_no_gpu_only_the_doctor_runs(engine, image, tmp_path, flags, status
     done = vllm_images("test", image, *flags, "--junit", tmp_path / "junit.xml")
     assert done.returncode == status, done.stdout + done.stderr
     assert said in done.stdout + done.stderr
-    assert set(outcomes(tmp_path / "junit.xml").values()) == {"system-out", outcome}
+    assert set(outcomes(tmp_path / "junit.xml").values()) == {"system-out", "skipped", outcome}

@@ -165,7 +165,7 @@ def test_a_private_model_folder_is_built_in_warmed_and_served(host, command, cpu
     with host.refusing_nothing():
         succeeds(host.run(command, "build", "--model", model, "--tag", "mine", env=cpu.variables))
         strict = ["sh", "-c", 'umask 077 && exec "$@"', "sh"]
-        assert "compiled its kernel" in succeeds(
+        assert "It compiled nothing." in succeeds(
             host.run(*strict, command, "warm", "mine", "--tag", "mine:warm")
         )
     served = serve_once(host, command, "serve", "--image", "mine:warm", env={"VLLM_IMAGES_VOLUME": "empty"})
