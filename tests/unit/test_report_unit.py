@@ -12,7 +12,7 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
 from support.scripted_docker import scripted_docker
-from vllm_images.report import collect, page, report, sbom, terminal, treemap
+from vllm_images.report import attestations, collect, page, report, sbom, terminal, treemap
 from vllm_images.report.inventory import assemble, take_inventory
 from vllm_tools.spec.errors import ToolError
 
@@ -267,3 +267,20 @@ def test_the_sbom_names_the_source_package_for_trivy(inventory):
         each["name"].removeprefix("aquasecurity:trivy:"): each["value"] for each in package["properties"]
     }
     assert (properties["SrcName"], properties["SrcVersion"]) == ("gcc-14", "14.2")
+
+
+def test_the_provenance_names_the_patches_and_the_models_commit(found, tmp_path):
+    config = {"Env": [f"IMAGE_MODEL=acme/tiny@{'c' * 40}"], "Labels": {"vllm-images.device": "cpu"}}
+    record = json.dumps({"patches": [{"name": "001-fix.patch", "sha256": TWO}]})
+    answers = {
+        "image inspect": [{"Id": ONE, "Config": config}],
+        "history": HISTORY[0],
+        "run": found | {"record": record, "models": {"/opt/model": {"sha256": ONE}}},
+    }
+    made = attestations(scripted_docker(tmp_path, answers), "a")
+    assert made["cyclonedx"]["bomFormat"] == "CycloneDX"
+    inputs = {
+        each["name"]: each for each in made["slsaprovenance1"]["buildDefinition"]["resolvedDependencies"]
+    }
+    assert inputs["patches/001-fix.patch"]["digest"] == {"sha256": TWO}
+    assert inputs["model"]["uri"] == f"pkg:huggingface/acme/tiny@{'c' * 40}"

@@ -1,13 +1,24 @@
 """`vllm-images report`: what is in an image and what takes the room."""
 
+import json
 import re
 from pathlib import Path
+from typing import Any
 
 from vllm_images import ui
 from vllm_images.engine import Engine
-from vllm_images.report import page, sbom, terminal
+from vllm_images.report import page, provenance, sbom, terminal
 from vllm_images.report.inventory import take_inventory
 from vllm_tools.spec.errors import ToolError
+
+
+def attestations(engine: Engine, image: str) -> dict[str, dict[str, Any]]:
+    """The predicate for each of cosign's types, made from the image alone."""
+    inventory = take_inventory(engine, image)
+    return {
+        "cyclonedx": json.loads(sbom.render(inventory)),
+        "slsaprovenance1": provenance.predicate(inventory),
+    }
 
 
 def report(engine: Engine, image: str, output_dir: Path) -> None:

@@ -7,6 +7,7 @@ It reads metadata and file sizes, and imports nothing that is installed there.
 from __future__ import annotations
 
 import csv
+import hashlib
 import json
 import os
 import re
@@ -140,6 +141,15 @@ def debian_packages(root: str, owners: dict[str, dict[str, Any]]) -> list[dict[s
     return packages
 
 
+def model_folders(root: str) -> dict[str, dict[str, str]]:
+    """The build has hashed the weights, so none is read."""
+    found = {}
+    for folder in ("opt/model",):
+        if sums := read(os.path.join(root, folder, "SHA256SUMS")):
+            found[f"/{folder}"] = {"sha256": hashlib.sha256(sums.encode()).hexdigest()}
+    return found
+
+
 def collect(root: str, sizes: bool = True) -> dict[str, Any]:
     """The sizes take most of the time."""
     files = file_sizes(root) if sizes else metadata_files(root)
@@ -164,6 +174,7 @@ def collect(root: str, sizes: bool = True) -> dict[str, Any]:
         "distro_version": release.get("VERSION_ID", ""),
         "locks": {os.path.basename(path)[: -len(".txt")]: read(path) for path in locks},
         "record": read(os.path.join(root, "opt/vllm-images/image.json")),
+        "models": model_folders(root),
     }
 
 

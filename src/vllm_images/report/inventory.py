@@ -1,5 +1,6 @@
 """What an image holds, for `report` and `diff`: layers from its history, packages from collect.py."""
 
+import hashlib
 import json
 import re
 import tempfile
@@ -15,6 +16,7 @@ from vllm_images import image_python
 from vllm_images.credentials import redact
 from vllm_images.engine import Engine, container_name, require_image
 from vllm_images.report import collect
+from vllm_images.report.models import HeldModel, held
 from vllm_images.ui import printable
 from vllm_tools.spec import requirements
 from vllm_tools.spec.errors import ToolError
@@ -74,6 +76,9 @@ class Inventory:
     """For each install step of our Dockerfiles, the version and the hashes of each package that it installed."""
     patches: dict[str, str]
     has_python: bool = True
+    receipts: dict[str, str] = field(default_factory=dict)
+    """The SHA-256 of each install step's file."""
+    models: list[HeldModel] = field(default_factory=list)
 
     @property
     def layers(self) -> list[Layer]:
@@ -189,8 +194,18 @@ def assemble(
         items.append(Item(**fields))
     items.sort(key=lambda item: (-item.size, item.name))
     layers = layers_of(history, details.get("RootFS", {}).get("Layers") or [])
-    patches = _patches(found["record"])
-    return Inventory(image, details, found["distro"], found["distro_version"], layers, items, locks, patches)
+    return Inventory(
+        image=image,
+        details=details,
+        distro=found["distro"],
+        distro_version=found["distro_version"],
+        stack=layers,
+        items=items,
+        locks=locks,
+        patches=_patches(found["record"]),
+        receipts={name: hashlib.sha256(text.encode()).hexdigest() for name, text in found["locks"].items()},
+        models=held(details, found.get("models", {})),
+    )
 
 
 def _command(row: dict[str, str]) -> str:
