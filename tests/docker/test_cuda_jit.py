@@ -87,11 +87,12 @@ def test_triton_compiles_a_kernel_to_an_sm_90_cubin(containers, image):
     assert "MUFU.EX2" in machine_code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "function"),
     [
         ("page", "append_paged_kv_cache"),
-        pytest.param("sampling", "top_p_sampling_from_probs", marks=pytest.mark.slow),
+        ("sampling", "top_p_sampling_from_probs"),
     ],
 )
 def test_flashinfer_builds_links_and_loads_a_module(containers, with_driver, name, function):

@@ -144,6 +144,7 @@ def test_a_wheel_is_bound_to_its_gpus_unless_the_change_holds_on_all(
     assert exported(tmp_path)[1].gpus == gpus
 
 
+@pytest.mark.slow
 def test_one_of_vllms_real_files_compiles(same_choices, containers, tmp_path):
     """CI has no vllm-dev for CUDA, so the three tools of the compile stage are added to vllm-openai."""
     image = builds.build(
