@@ -7,7 +7,7 @@ TARGETS := vllm-openai vllm-test vllm-dev
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps
 
 # The user's values reach the commands through the environment, so a shell never parses them.
-export DEVICE MODEL RELEASE SOURCES
+export DEVICE GPU MODEL RELEASE SOURCES
 CHOICES = --device "$$DEVICE" $${RELEASE:+--release "$$RELEASE"}
 
 .PHONY: help serve images test test-full test-gpu bench lint unit container-tests tiny-tests network-tests stand-in-tests host-tests env host-locks snapshot
@@ -18,8 +18,8 @@ help: ## Show this list. Variables: DEVICE=cpu|cuda, MODEL, RELEASE, SOURCES=aut
 serve: $(CLI) ## Build what is missing, and serve MODEL on 127.0.0.1:8000
 	@exec $(CLI) serve $(CHOICES) $${MODEL:+"$$MODEL"}
 
-images: $(CLI) ## Build vllm-openai, vllm-test and vllm-dev
-	@$(CLI) build $(CHOICES) $(TARGETS:%=--target %)
+images: $(CLI) ## Build vllm-openai, vllm-test and vllm-dev. With DEVICE=cuda, GPU=none saves the time of compiling for a GPU
+	@$(CLI) build $(CHOICES) $${GPU:+--gpu "$$GPU"} $(TARGETS:%=--target %)
 
 test: lint unit container-tests ## Lint, types, unit tests, the three images and their container tests
 

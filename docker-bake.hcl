@@ -12,6 +12,7 @@ variable "NETRC_FILE" { default = "" }
 # Build arguments. One that is null keeps the Dockerfile's default.
 variable "BASE_IMAGE" { default = null }
 variable "EXTRAS" { default = null }
+variable "GPU" { default = null }
 variable "PYPI_INDEX" { default = null }
 variable "DEBIAN_MIRROR" { default = null }
 variable "DEBIAN_SECURITY_MIRROR" { default = null }
@@ -72,6 +73,7 @@ target "all" {
     SOURCES                = row.sources
     BASE_IMAGE             = BASE_IMAGE
     EXTRAS                 = EXTRAS
+    GPU                    = GPU
     PYPI_INDEX             = PYPI_INDEX
     DEBIAN_MIRROR          = DEBIAN_MIRROR
     DEBIAN_SECURITY_MIRROR = DEBIAN_SECURITY_MIRROR

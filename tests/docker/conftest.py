@@ -128,6 +128,8 @@ def same_choices(image, device, client, pytestconfig):
     options = ["--device", device, "--release", labels["vllm-images.release"]]
     if device == "cpu":
         options += ["--sources", labels["vllm-images.sources"], "--cpu-isa", labels["vllm-images.cpu-isa"]]
+    else:
+        options += ["--gpu", labels["vllm-images.gpu"]]
     if wheelhouse := pytestconfig.getoption("wheelhouse"):
         options += ["--wheelhouse", os.path.abspath(wheelhouse)]
     return options

@@ -146,7 +146,7 @@ def test_no_file_is_stored_in_two_layers(image, engine, client, containers):
 def test_the_release_before_has_the_same_torch_and_nvidia_layers(image, facts, engine, client, containers):
     if (facts["release"], facts["wheelhouse"]) != ("0.36.0", []):
         pytest.skip("this compares two locks that ship")
-    older = builds.build(containers, "--device", "cuda", "--release", "0.35.0")
+    older = builds.build(containers, "--device", "cuda", "--gpu", "none", "--release", "0.35.0")
     shared = digests_through(engine, image, "gpu-kernels")
     assert builds.layers(client, older)[: len(shared)] == shared
     assert builds.installed(containers, older)["vllm"] == "0.35.0"

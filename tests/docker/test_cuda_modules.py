@@ -7,10 +7,11 @@ import pytest
 
 import docker
 from support import builds
-from support.command import fails, succeeds, vllm_images
+from support.command import succeeds, vllm_images
 from support.containers import RESTRICTED
 from support.stand_in_driver import with_stand_in_driver
 from vllm_images.paths import CONTEXT
+from vllm_tools.spec.gpus import GPUS, dotted
 
 pytestmark = pytest.mark.cuda
 
@@ -49,6 +50,19 @@ found = {
 os.environ["FLASHINFER_CUDA_ARCH_LIST"] = "8.0"
 print(json.dumps(found | {"on another GPU": sampler.is_aot}))
 """
+SAMPLERS = """
+import json, os, sys
+os.environ["FLASHINFER_DISABLE_JIT"] = "1"
+os.environ["FLASHINFER_CUDA_ARCH_LIST"] = "9.0"
+from flashinfer.jit.sampling import gen_sampling_module
+
+loads = {}
+for capability in os.environ["CAPABILITIES"].split():
+    os.environ["FLASHINFER_CUDA_ARCH_LIST"] = capability
+    sampler = gen_sampling_module()
+    loads[capability] = sampler.is_aot and sampler.build_and_load().implements_function("top_p_sampling_from_probs")
+print(json.dumps(loads))
+"""
 NAMES = """
 import json, sys
 sys.path.insert(0, "/opt/vllm-images")
@@ -66,11 +80,6 @@ def test_flashinfer_finds_a_module_unless_it_is_for_another_version(containers, 
     assert "does not find the modules that were compiled for 9.0a" in result.stderr
 
 
-def test_a_lock_with_no_flashinfer_is_refused(containers, cuda_lock):
-    options = [*cuda_lock.options, "--gpu", "h100", "--tag", builds.new_tag(containers)]
-    assert "has no flashinfer-python" in fails(vllm_images("build", *options, env=cuda_lock.environment))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "count"), [("8.0", 1), ("10.0a", 4), ("12.0f", 5)])
 def test_flashinfer_has_a_recipe_for_each_module(containers, image, gpu, count):
@@ -80,7 +89,7 @@ def test_flashinfer_has_a_recipe_for_each_module(containers, image, gpu, count):
 
 @pytest.fixture(scope="module")
 def for_h100(module_containers, same_choices):
-    return builds.build(module_containers, *same_choices, "--gpu", "h100")
+    return builds.build(module_containers, *same_choices[:4], "--gpu", "h100")
 
 
 @pytest.mark.slow
@@ -110,8 +119,32 @@ def test_the_layer_is_small_and_a_python_patch_keeps_it(
 ):
     assert client.images.get(for_h100).attrs["Size"] - client.images.get(image).attrs["Size"] < 100e6
     (tmp_path / "fix.patch").write_text(PATCH)
-    options = [*same_choices, "--gpu", "h100", "--patch", tmp_path / "fix.patch", "--verbose"]
+    options = [*same_choices[:4], "--gpu", "h100", "--patch", tmp_path / "fix.patch", "--verbose"]
     succeeds(done := vllm_images("build", *options, "--tag", builds.new_tag(containers)))
     log = done.stdout + done.stderr
     assert "/step/compile_flashinfer" in log
     assert "compiling for" not in log
+
+
+@pytest.fixture(scope="module")
+def for_all(module_containers, same_choices):
+    return builds.build(module_containers, *same_choices[:4], "--gpu", "all")
+
+
+@pytest.mark.slow
+def test_every_common_gpu_finds_a_sampler_that_loads(containers, for_all):
+    capabilities = {"CAPABILITIES": " ".join(dotted(target.capability) for target in GPUS)}
+    image = with_stand_in_driver(containers, for_all)
+    result = containers.python(image, SAMPLERS, environment=capabilities, **RESTRICTED)
+    assert result.code == 0, result.output
+    loads = json.loads(result.stdout.splitlines()[-1])
+    assert [capability for capability in loads if not loads[capability]] == ["7.5", "11.0"]
+
+
+@pytest.mark.slow
+def test_a_module_is_compiled_once_when_the_step_runs_again(containers, same_choices, for_all, for_h100):
+    options = [*same_choices[:4], "--gpu", "all", "--gpu", "h100", "--verbose"]
+    log = succeeds(vllm_images("build", *options, "--tag", (both := builds.new_tag(containers))))
+    assert "compiling for" not in log
+    listed = containers.run(both, ["sh", "-c", "cd /opt/vllm-images/flashinfer; ls -d sm80/* sm90a/*"]).stdout
+    assert listed.split() == ["sm80/sampling", "sm90a/sampling", "sm90a/trtllm_mnnvl_comm"]

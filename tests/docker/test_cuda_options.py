@@ -1,5 +1,6 @@
 """The CUDA image's deliberate departures from its lock, with stand-in wheels."""
 
+import shutil
 from urllib.parse import quote
 
 import pytest
@@ -14,12 +15,24 @@ from vllm_tools.spec.wheels import sha256
 pytestmark = pytest.mark.cuda
 
 
-def test_triton_kernels_is_overridden_only_on_purpose(image, client, containers, tmp_path):
-    make_wheel(tmp_path, "triton_kernels", "1.0", {"triton_kernels/__init__.py": "STAND_IN = True\n"})
-    options = ("--device", "cuda", "--wheelhouse", tmp_path)
-    assert "--override-triton-kernels" in fails(vllm_images("build", *options))
-    built = builds.build(containers, *options, "--override-triton-kernels")
+OWN_KERNELS = ("triton_kernels", "1.0", {"triton_kernels/__init__.py": "STAND_IN = True\n"})
+
+
+def test_triton_kernels_is_overridden_only_on_purpose(cuda_lock, client, containers, tmp_path):
+    make_wheel(shutil.copytree(cuda_lock.wheelhouse, tmp_path / "wheels"), *OWN_KERNELS)
+    options, environment = ("--device", "cuda", "--wheelhouse", tmp_path / "wheels"), cuda_lock.environment
+    assert "--override-triton-kernels" in fails(vllm_images("build", *options, env=environment))
+    built = builds.build(containers, *options, "--override-triton-kernels", env=environment)
     assert client.images.get(built).labels["vllm-images.triton-kernels"] == "wheelhouse"
+    assert (
+        builds.run_json(containers, built, "from triton_kernels import STAND_IN; print(int(STAND_IN))") == 1
+    )
+
+
+@pytest.mark.slow
+def test_vllm_takes_the_override_of_triton_kernels(same_choices, containers, tmp_path):
+    make_wheel(tmp_path, *OWN_KERNELS)
+    built = builds.build(containers, *same_choices, "--wheelhouse", tmp_path, "--override-triton-kernels")
     source = """
 from vllm.utils.import_utils import import_triton_kernels
 import_triton_kernels()
@@ -39,7 +52,7 @@ def test_a_users_own_vllm_wheel_replaces_the_release(image, containers, tmp_path
     wheel = make_wheel(
         tmp_path, "vllm", f"{RELEASE}.post1+mine", files | {"vllm/__init__.py": "STAND_IN = True\n"}
     )
-    built = builds.build(containers, "--device", "cuda", "--wheelhouse", tmp_path)
+    built = builds.build(containers, "--device", "cuda", "--gpu", "none", "--wheelhouse", tmp_path)
     assert builds.installed(containers, built)["vllm"] == f"{RELEASE}.post1+mine"
     assert (
         sha256(wheel) in containers.run(built, ["/opt/vllm-images/lock/vllm.txt"], entrypoint=["cat"]).stdout

@@ -99,6 +99,6 @@ print(json.dumps([torch.ops.edited.answer(), importlib.util.find_spec("vllm.coll
 def test_a_change_to_a_small_cuda_extension_compiles_only_that(same_choices, checkout, tmp_path):
     append(checkout / "csrc/cumem_allocator.cpp", 'extern "C" int edited_by_the_test() { return 42; }\n')
     options = ["--source", checkout, "--gpu", "h100", "--target", "vllm-wheel", "--output", tmp_path / "dist"]
-    assert "Compiled: cumem_allocator." in succeeds(vllm_images("build", *same_choices, *options))
+    assert "Compiled: cumem_allocator." in succeeds(vllm_images("build", *same_choices[:4], *options))
     (wheel,) = (tmp_path / "dist").iterdir()
     assert b"edited_by_the_test" in zipfile.Path(wheel, "vllm/cumem_allocator.abi3.so").read_bytes()

@@ -14,7 +14,6 @@ from pathlib import Path
 from support import builds
 from support.loopback import answering
 from support.stand_ins import FROM_PYPI, RELEASE, stand_in_vllm, tiny_cuda
-from support.wheels import make_wheel
 from vllm_images.network import host_network
 from vllm_tools.common.kernels.cuda.cutlass import PARTS, VERSION_HEADER
 from vllm_tools.spec.wheels import sha256
@@ -110,7 +109,6 @@ class TinyRelease:
 def tiny_release(folder):
     tiny = tiny_cuda(folder)
     next(tiny.wheelhouse.glob("vllm-*.whl")).unlink()
-    make_wheel(tiny.wheelhouse, "flashinfer-jit-cache", "0")  # With this, --gpu compiles none of FlashInfer.
     headers = {f"vllm/third_party/fmha_sm100/cutlass/{VERSION_HEADER}": version_header(8)}
     wheel = stand_in_vllm(folder, "cuda", more_files=headers)
     tree = write_files(folder / f"vllm-{RELEASE}", SOURCE)

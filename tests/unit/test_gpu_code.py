@@ -34,7 +34,7 @@ def test_every_spelling_of_a_gpu_gives_one_target(text, targets):
     assert [str(target) for target in wanted_gpus(text)] == targets
 
 
-@pytest.mark.parametrize("text", ["v100", "7.0", "8.0a", "9.0f", "9", "9.0+PTX", "all"])
+@pytest.mark.parametrize("text", ["v100", "7.0", "8.0a", "9.0f", "9", "9.0+PTX", "native"])
 def test_an_unknown_gpu_is_refused_with_the_known_ones(text):
     with pytest.raises(ToolError, match=r"unknown GPU(.|\n)*9\.0 \(h100"):
         wanted_gpus(text)

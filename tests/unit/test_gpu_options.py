@@ -9,16 +9,18 @@ from types import SimpleNamespace
 import pytest
 
 from support.command import fails, succeeds, vllm_images
-from vllm_images import build, gpus, paths
+from vllm_images import gpus, paths
 from vllm_images.build.recipe import make_recipe
 from vllm_images.build.request import Request
 from vllm_images.build.summary import limits
 from vllm_images.image_file import apply, model
 from vllm_images.network import Network
+from vllm_tools.plan.choices import choose
 from vllm_tools.plan.expected import expected_contents
 from vllm_tools.plan.gpus import flashinfer_targets
 from vllm_tools.spec.devices import RELEASE
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.gpus import COMMON, GPUS
 
 CDI = "--device=nvidia.com/gpu=all"
 DISCOVERED = {"DiscoveredDevices": [{"Source": "cdi", "ID": "nvidia.com/gpu=all"}]}
@@ -46,6 +48,7 @@ def test_the_flag_may_be_repeated_and_its_order_does_not_matter():
     [
         (["--gpu", "h100"], "does not apply to the cpu image"),
         (["--device", "cuda", "--gpu", "h1000"], "h100, h200"),
+        (["--device", "cuda", "--gpu", "h100", "--gpu", "none"], "give none alone"),
     ],
 )
 def test_a_wrong_gpu_is_refused(options, message):
@@ -68,34 +71,69 @@ def test_the_gate_expects_the_modules_and_the_summary_names_them():
     ]
     assert made.choices.facts()["gpus"] == ["7.5", "9.0a"]
     assert "compiled for 9.0a" in " ".join(limits(made))
-    assert "--gpu ARCH" in " ".join(limits(recipe()))
+    assert "the first start compiles" in " ".join(limits(recipe("none")))
+
+
+def test_all_gives_every_common_gpu_a_sampler_and_a_named_one_the_rest_too():
+    made = recipe("all", "h100")
+    targets = flashinfer_targets(made.choices)
+    assert [str(target) for target, whole in targets.items() if whole] == ["9.0a"]
+    uncovered = [
+        names[0] for gpu, names in GPUS.items() if not any(t.runs_on(gpu.capability) for t in targets)
+    ]
+    assert uncovered == ["t4", "thor"]
+    assert "sampler is compiled for every common GPU, and its default" in " ".join(limits(made))
+
+
+def test_the_bare_dockerfile_has_the_samplers():
+    choices = choose({"DEVICE": "cuda", "TARGETARCH": "amd64"}, paths.CONTEXT / "requirements", {})
+    assert flashinfer_targets(choices) == dict.fromkeys(COMMON, False)
+
+
+def test_all_does_not_say_what_to_compile_vllms_kernels_for():
+    with pytest.raises(ToolError, match="no GPU is named"):
+        recipe("all", compile_kernels=True)
 
 
 def test_nothing_is_compiled_beside_flashinfers_own_kernels():
-    assert flashinfer_targets(recipe("h100", flashinfer_kernels=True).choices) == []
+    assert flashinfer_targets(recipe("h100", flashinfer_kernels=True).choices) == {}
 
 
 def test_modules_are_not_compiled_for_a_flashinfer_that_is_replaced_later():
-    additions = SimpleNamespace(versions={"flashinfer-python": "9"})
-    with pytest.raises(ToolError, match="replaces flashinfer-python"):
-        flashinfer_targets(replace(recipe("h100").choices, additions=additions))
+    made = recipe("all", "h100")
+    choices = replace(made.choices, wheelhouse={"flashinfer-python": None})
+    assert flashinfer_targets(choices) == {}
+    assert "Your own FlashInfer gets none" in " ".join(limits(replace(made, choices=choices)))
 
 
 @pytest.mark.parametrize(
-    ("script", "expected"),
+    ("script", "options", "expected"),
     [
-        ("echo 9.0; echo 9.0; echo 8.9", ["8.9", "9.0a"]),
-        ("echo 7.0", []),
-        ("echo 9.0; exit 9", []),
-        (None, []),
+        ("echo 9.0; echo 9.0; echo 8.9", {}, "8.9,9.0a"),
+        ("echo 7.0", {}, "all"),
+        ("echo 9.0; exit 9", {}, "all"),
+        (None, {}, "all"),
+        ("echo 9.0", {"push": True}, "all"),
+        ("echo 9.0", {"push": True, "gpu": ["native"]}, "9.0a"),
+        ("echo 9.0", {"platform": "linux/arm64"}, "all"),
+        ("echo 9.0", {"gpu": ["Native", "ALL", "a100"]}, "all,8.0,9.0a"),
+        ("echo 9.0", {"gpu": ["none"]}, "none"),
     ],
 )
-def test_serve_builds_for_the_local_gpus(tmp_path, monkeypatch, script, expected):
+def test_the_default_is_this_machines_gpus_unless_the_image_goes_elsewhere(
+    tmp_path, monkeypatch, script, options, expected
+):
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
     if script:
         program(tmp_path, "nvidia-smi", script)
-    monkeypatch.setattr(build, "build", lambda request: [request.gpu])
-    assert build.build_if_missing(Request("cuda"), SimpleNamespace(inspect_image=lambda _: None)) == expected
+    assert make_recipe(Request("cuda", **options), Network(), "x86_64").arguments["GPU"] == expected
+
+
+def test_a_remote_engine_does_not_get_this_machines_gpus(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    program(tmp_path, "nvidia-smi", "echo 9.0")
+    assert make_recipe(Request("cuda"), Network(), "x86_64", remote=True).arguments["GPU"] == "all"
 
 
 @pytest.mark.parametrize(

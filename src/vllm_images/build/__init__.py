@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from vllm_images import gpus, hub, offline, state, ui
+from vllm_images import hub, offline, state, ui
 from vllm_images import model as models
 from vllm_images.base import local_base
 from vllm_images.build import buildx
@@ -154,8 +154,11 @@ def _builds_elsewhere(request: Request) -> bool:
 def print_commands(request: Request) -> None:
     """Needs no engine, so the base is BASE_IMAGE unless an offline folder names one. Later builds are not affected."""
     recipe = _first_recipe(request, remember=False)
-    if recipe.arguments.get("CPU_ISA", "all") not in ("all", request.cpu_isa) and _builds_elsewhere(request):
-        recipe.arguments["CPU_ISA"] = "all"
+    if {recipe.arguments.get(name, "all") for name in ("CPU_ISA", "GPU")} != {"all"} and _builds_elsewhere(
+        request
+    ):
+        settled = replace(recipe.request, sources=recipe.choices.sources)
+        recipe = make_recipe(settled, recipe.network, platform.machine(), remote=True, remember=False)
     if request.offline:
         folder = offline.Folder(request.offline)
         recipe.contexts["base"] = folder.base_context
@@ -188,6 +191,4 @@ def build_if_missing(request: Request, engine: Engine) -> str:
             one_variant or request.sources in ("auto", labels.get("vllm-images.sources"))
         ):
             return tag
-    if request.device == "cuda" and not (request.image_file or request.gpu):
-        request = replace(request, gpu=gpus.local_targets())
     return build(request)[0]

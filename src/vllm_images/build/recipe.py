@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
 
+from vllm_images import gpus, offline, paths
 from vllm_images import model as models
-from vllm_images import offline, paths
 from vllm_images.build import contexts as staged
 from vllm_images.build.request import DEVICES, Request, bad_option, dockerfile_default
 from vllm_images.build.sources import choose_sources
@@ -25,7 +25,7 @@ from vllm_tools.spec.changes import LABEL as OVERRIDES_LABEL
 from vllm_tools.spec.debian import listed_packages, wanted_packages
 from vllm_tools.spec.devices import device_named, one_of
 from vllm_tools.spec.errors import ToolError
-from vllm_tools.spec.gpus import wanted_gpus
+from vllm_tools.spec.gpus import gpu_words, wanted_gpus
 from vllm_tools.spec.options import OPTIONS, options_of, settle
 from vllm_tools.spec.platform import MACHINES
 from vllm_tools.spec.wheels import sha256
@@ -123,15 +123,27 @@ def _architecture(request: Request, machine: str) -> str:
     return one_of("architecture", ARCH_NAMES.get(machine, machine.lower()), tuple(MACHINES))
 
 
-def _cpu_isa(request: Request, compiled: bool, remote: bool) -> str:
+def _for_this_machine(arch: str, remote: bool) -> bool:
+    """This machine's hardware says nothing about a remote engine's, or about one that is emulated."""
+    remote = remote or is_remote(os.environ.get("DOCKER_HOST", ""))
+    return not remote and ARCH_NAMES.get(platform.machine(), platform.machine()) == arch
+
+
+def _gpu(request: Request, local: bool) -> str:
+    words = gpu_words(",".join(request.gpu)) or ["all" if request.push else "native"]
+    if "native" in words:
+        found = gpus.local_targets() if local else []
+        words = [*(word for word in words if word != "native"), *(found or ["all"])]
+    return ",".join([*{"all", "none"}.intersection(words), *map(str, wanted_gpus(",".join(words)))])
+
+
+def _cpu_isa(request: Request, compiled: bool, local: bool) -> str:
     isa = one_of("--cpu-isa", request.cpu_isa or "native", ("native", "all", *EXTENSIONS))
     if isa != "native":
         return isa
     if not compiled or (request.push and not request.cpu_isa):
         return "all"
-    # This machine's CPU says nothing about a remote engine's, or about one that is emulated.
-    remote = remote or is_remote(os.environ.get("DOCKER_HOST", ""))
-    if remote or platform.machine() != "x86_64" or not Path("/proc/cpuinfo").exists():
+    if not local or platform.machine() != "x86_64" or not Path("/proc/cpuinfo").exists():
         return "all"
     return native_isa(Path("/proc/cpuinfo").read_text())
 
@@ -190,6 +202,7 @@ def make_recipe(
     """`remote` says that another machine runs the build. Without `remember`, later builds are not affected."""
     device = one_of("device", request.device, DEVICES)
     arch = _architecture(request, machine)
+    local = _for_this_machine(arch, remote)
     wheelhouse = read_wheelhouse(request.wheelhouse, MACHINES[arch]) if request.wheelhouse else {}
     mirrors, network = _hosts(device, network)
     defaults = settle(device, arch, {})
@@ -214,7 +227,7 @@ def make_recipe(
         arguments |= {
             "SOURCES": sources,
             "KERNELS": "compiled" if compiled else "prebuilt",
-            "CPU_ISA": _cpu_isa(request, compiled, remote),
+            "CPU_ISA": _cpu_isa(request, compiled, local),
             "TRITON_CPU": "yes" if triton_cpu else "no",
             "ONEDNN_WORKAROUND": "no" if request.onednn else "",
         }
@@ -227,7 +240,7 @@ def make_recipe(
         "RELEASE": release,
         "VLLM_VERSION": wheelhouse["vllm"].version.partition("+")[0] if "vllm" in wheelhouse else "",
         "EXTRAS": ",".join(sorted(set(request.extras))),
-        "GPU": ",".join(map(str, wanted_gpus(",".join(request.gpu)))),
+        "GPU": _gpu(request, local) if device == "cuda" else "",
         "WITH": _additions(request.additions),
         "APT": " ".join(f"{name}>={least}".removesuffix(">=") for name, least in sorted(debian.items())),
     }

@@ -12,7 +12,7 @@ from vllm_tools.common import VENV
 from vllm_tools.common.gpu import inventory
 from vllm_tools.common.kernels import EXTENSIONS, record
 from vllm_tools.plan.choices import Choices
-from vllm_tools.plan.gpus import flashinfer_targets, has_prebuilt_modules
+from vllm_tools.plan.gpus import flashinfer_targets, has_prebuilt_modules, replaces_flashinfer
 from vllm_tools.spec import extras
 from vllm_tools.spec.devices import WHEEL_TARGET
 from vllm_tools.spec.gpus import CUDA, DRIVER_BRANCHES, GPUS, Target, dotted, driver_for
@@ -24,15 +24,18 @@ SITE_PACKAGES = f"{VENV}/lib/python{PYTHON_VERSION}/site-packages"
 
 
 def _flashinfer(choices: Choices) -> str:
-    if targets := flashinfer_targets(choices):
-        return (
-            f"FlashInfer's default modules are compiled for {', '.join(map(str, targets))}. "
-            "Its other modules, and other GPUs, still compile on first use."
-        )
-    return (
-        "Missing: FlashInfer's prebuilt kernels, so the first start compiles. "
-        "--gpu ARCH compiles the default ones, and --flashinfer-kernels downloads all."
+    targets = flashinfer_targets(choices)
+    named = ", ".join(str(target) for target, whole in targets.items() if whole)
+    made = [] if all(targets.values()) else ["sampler is compiled for every common GPU"]
+    made += [f"default modules are compiled for {named}"] if named else []
+    if made:
+        return f"FlashInfer's {', and its '.join(made)}. The rest compiles on first use."
+    how = (
+        "Your own FlashInfer gets none."
+        if replaces_flashinfer(choices)
+        else "--gpu adds the usual ones, and --flashinfer-kernels all."
     )
+    return f"Missing: FlashInfer's compiled modules, so the first start compiles. {how}"
 
 
 def _images(recipe: Recipe) -> list[str]:

@@ -89,7 +89,7 @@ def _cuda(choices: Choices, debian: Mapping[str, list[str]], downloads: _Downloa
         PLAN / "compile_cuda",
         {"kernels": choices.kernels, "gpus": list(map(str, choices.gpus))},
     )
-    targets = list(map(str, flashinfer_targets(choices)))
+    targets = list(flashinfer_targets(choices).items())
     write_step("compile_flashinfer", PLAN / "compile_flashinfer", {"targets": targets})
     for name, install in (("cutlass", cutlass.install), ("cuda-compat", cuda_compat.install)):
         (PLAN / name).mkdir()

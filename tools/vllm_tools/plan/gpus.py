@@ -2,8 +2,10 @@
 
 from vllm_tools.common.gpu import flashinfer
 from vllm_tools.plan.choices import Choices
-from vllm_tools.spec.errors import ToolError
-from vllm_tools.spec.gpus import Target
+from vllm_tools.spec.gpus import COMMON, Target, gpu_words
+from vllm_tools.spec.requirements import read_lock
+
+_PACKAGE = "flashinfer-python"
 
 
 def has_prebuilt_modules(choices: Choices) -> bool:
@@ -12,18 +14,19 @@ def has_prebuilt_modules(choices: Choices) -> bool:
     return choices.arguments.get("FLASHINFER_KERNELS") == "yes" or "flashinfer-jit-cache" in installed
 
 
-def flashinfer_targets(choices: Choices) -> list[Target]:
-    """Those for which FlashInfer's modules are compiled."""
-    if has_prebuilt_modules(choices):
-        return []
-    targets = [target for target in choices.gpus if flashinfer.used_on(target.capability)]
-    if targets and "flashinfer-python" in choices.additions.versions:
-        raise ToolError(
-            "the image file replaces flashinfer-python in a late layer, after --gpu has compiled the lock's version",
-            "leave out --gpu, or the override",
-            code="conflicting-options",
-        )
-    return targets
+def replaces_flashinfer(choices: Choices) -> bool:
+    """Such a package arrives in a later layer than the modules, which would not fit it."""
+    return _PACKAGE in {*choices.wheelhouse, *choices.additions.versions}
+
+
+def flashinfer_targets(choices: Choices) -> dict[Target, bool]:
+    """Those for which FlashInfer's modules are compiled, and whether each gets more than the sampler."""
+    locked = _PACKAGE in read_lock(choices.lock_folder / "runtime.txt", choices.arch)
+    if not locked or has_prebuilt_modules(choices) or replaces_flashinfer(choices):
+        return {}
+    common = COMMON if "all" in gpu_words(choices.arguments.get("GPU", "")) else ()
+    named = [target for target in choices.gpus if flashinfer.used_on(target.capability)]
+    return dict.fromkeys(common, False) | dict.fromkeys(named, True)
 
 
 def flashinfer_paths(choices: Choices) -> list[str]:

@@ -56,6 +56,9 @@ GPUS = {
     Target(12, 1, "a"): ("gb10",),
 }
 
+# GPU=all compiles a sampler for these. Together they run on every GPU above but Turing, which needs none, and Thor.
+COMMON = (Target(8, 0), Target(9, 0, "a"), Target(10, 0, "f"), Target(12, 0, "f"))
+
 # The CUDA version of the image's wheels, and the first driver branch of each version.
 CUDA = (13, 0)
 DRIVER_BRANCHES = {(13, 0): "R580", (13, 1): "R590", (13, 2): "R595"}
@@ -90,12 +93,22 @@ def gpu_named(text: str) -> Target:
     known = "; ".join(f"{dotted(target.capability)} ({', '.join(names)})" for target, names in GPUS.items())
     raise ToolError(
         f"unknown GPU {text!r}",
-        f"give a compute capability (`nvidia-smi --query-gpu=compute_cap --format=csv` shows it) or a name: {known}",
+        "give all, none, a compute capability (`nvidia-smi --query-gpu=compute_cap --format=csv` shows it) "
+        f"or a name: {known}",
         code="bad-option",
     )
 
 
+def gpu_words(text: str) -> list[str]:
+    """The values in the build argument GPU, which commas, semicolons or spaces separate."""
+    return re.findall(r"(?:rtx[\s_-]*(?:pro\s*)?)?[^,;\s]+", text.lower())  # As in "RTX 4090".
+
+
 def wanted_gpus(text: str) -> list[Target]:
-    """The targets of the build argument GPU, in which commas, semicolons or spaces separate them."""
-    words = re.findall(r"(?:rtx[\s_-]*(?:pro\s*)?)?[^,;\s]+", text, re.IGNORECASE)  # As in "RTX 4090".
-    return sorted({gpu_named(word) for word in words})
+    """The GPUs that the build argument names one by one."""
+    words = set(gpu_words(text))
+    if "none" in words and len(words) > 1:
+        raise ToolError(
+            f"the GPUs {text!r} include none", "give none alone, or leave it out", code="bad-option"
+        )
+    return sorted({gpu_named(word) for word in words - {"all", "none"}})

@@ -91,7 +91,8 @@ OPTIONS = (
     Option(
         "GPU",
         flag="--gpu ARCH",
-        help="The GPU to compile for, such as h100 or 9.0: FlashInfer's modules, and changed kernels.",
+        help="native (default), all (default with --push), none, or a GPU such as h100 or 9.0.",
+        default="all",
         label="vllm-images.gpu",
         devices=CUDA,
     ),

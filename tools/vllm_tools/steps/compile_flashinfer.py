@@ -1,11 +1,13 @@
 """Writes the layer of FlashInfer's modules into /out, for each GPU that the plan names. It needs no GPU."""
 
+import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
-from importlib import metadata, util
+from importlib import metadata
 from pathlib import Path
 
 from vllm_tools.common.bytecode import compile_files
@@ -14,10 +16,12 @@ from vllm_tools.common.gpu.flashinfer import modules
 from vllm_tools.common.record import SITE
 from vllm_tools.image.start.system import System
 from vllm_tools.spec import errors
-from vllm_tools.spec.gpus import Target, gpu_named
+from vllm_tools.spec.gpus import Target
 from vllm_tools.steps import OUT, STEP, read_slice
 
 PROVIDER = "flashinfer_jit_cache"
+CACHE = Path("/modules")
+_SOURCES = r"flashinfer|apache.tvm.ffi|nvidia.(cuda|nvvm)|torch$"
 # These modules do not use CUTLASS's GEMMs, and so need less than those which may be compiled at run time.
 BYTES_PER_JOB = 3 << 30
 
@@ -57,28 +61,41 @@ def check_found(target: Target, home: Path) -> None:
     if not _python(target, home, "-c", _FOUND, home / target.sm):
         raise errors.ToolError(
             f"this FlashInfer does not find the modules that were compiled for {target}",
-            "leave out --gpu, or use the FlashInfer of a locked release",
+            "give --gpu none, or use the FlashInfer of a locked release",
             code="compile-failed",
         )
 
 
-def main() -> None:
-    OUT.mkdir()
-    if not (targets := [gpu_named(name) for name in read_slice()["targets"]]):
-        return
-    if not util.find_spec("flashinfer"):
-        raise errors.ToolError(
-            "--gpu compiles FlashInfer's modules, and the lock has no flashinfer-python",
-            "leave out --gpu",
-            code="conflicting-options",
-        )
-    home = write_provider(STEP / "provider.py", OUT, metadata.version("flashinfer-python"))
-    for target in targets:
-        if not _python(target, STEP, "-m", modules.__name__, home / target.sm):
+def _inputs() -> str:
+    """A digest of what the modules are made from. A new version of any other package leaves it alone."""
+    records = [
+        each.read_text("RECORD") or "" for each in metadata.distributions() if re.match(_SOURCES, each.name)
+    ]
+    compiler = subprocess.run(["g++", "--version"], capture_output=True, text=True, check=True).stdout
+    recipes = Path(modules.__file__).read_text("utf-8")
+    return hashlib.sha256("".join([*sorted(records), compiler, recipes]).encode()).hexdigest()
+
+
+def _compiled(target: Target, which: str, inputs: str) -> Path:
+    if (folder := CACHE / f"{inputs}-{target.sm}-{which}").is_dir():
+        return folder
+    with tempfile.TemporaryDirectory(dir=CACHE) as unfinished:
+        if not _python(target, STEP, "-m", modules.__name__, made := Path(unfinished, "modules"), which):
             raise errors.ToolError(
                 f"FlashInfer's modules could not be compiled for {target}",
                 "see the compiler's message above; if it was killed, give the engine more memory",
                 code="compile-failed",
             )
+        return made.rename(folder)
+
+
+def main() -> None:
+    OUT.mkdir()
+    if not (targets := {Target(*fields): whole for fields, whole in read_slice()["targets"]}):
+        return
+    home = write_provider(STEP / "provider.py", OUT, metadata.version("flashinfer-python"))
+    inputs = _inputs()
+    for target, whole in targets.items():
+        shutil.copytree(_compiled(target, "all" if whole else "sampler", inputs), home / target.sm)
         check_found(target, home)
     compile_files(home.glob("*.py"))

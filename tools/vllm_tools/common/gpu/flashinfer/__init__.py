@@ -2,7 +2,7 @@
 
 import os
 
-from vllm_tools.spec.gpus import GPUS, Target
+from vllm_tools.spec.gpus import COMMON, GPUS, Target
 
 HOME = "/opt/vllm-images/flashinfer"
 
@@ -17,4 +17,4 @@ def folder(target: Target) -> str:
 
 
 def built_for(root: str = "") -> list[Target]:
-    return [target for target in GPUS if os.path.isdir(root + folder(target))]
+    return [target for target in sorted({*GPUS, *COMMON}) if os.path.isdir(root + folder(target))]

@@ -88,12 +88,12 @@ def compile_into(specs: list[Any], folder: Path) -> None:
         shutil.copyfile(spec.jit_library_path, folder / spec.name / spec.jit_library_path.name)
 
 
-def main(folder: str) -> None:
-    target = gpu_named(os.environ["FLASHINFER_CUDA_ARCH_LIST"])
-    specs = specs_for(target)
+def main(folder: str, which: str) -> None:
+    target = os.environ["FLASHINFER_CUDA_ARCH_LIST"]
+    specs = list(sampler()) if which == "sampler" else specs_for(gpu_named(target))
     print(f"compiling for {target}: {', '.join(spec.name[:40] for spec in specs)}", flush=True)
     compile_into(specs, Path(folder))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])
