@@ -120,6 +120,14 @@ def test_weights_that_the_user_cannot_read(run, model, tmp_path, source, private
     assert (fixed.code, findings(fixed)) == (0, "")
 
 
+def test_a_model_behind_a_link_into_a_closed_folder(run, model, tmp_path):
+    (tmp_path / "latest").symlink_to(model.relative_to(tmp_path))
+    (tmp_path / "hub").chmod(0o700)
+    refused = run("/data/latest", mounts=bind(tmp_path, "/data"), user="54321:54321")
+    assert refused.code == 78
+    assert re.search("cannot read the model in /data/latest: /data/hub belongs .* 700", findings(refused))
+
+
 def test_a_model_under_root(run, model):
     result = run("/root/model", mounts=bind(model, "/root/model"))
     assert result.code == 78

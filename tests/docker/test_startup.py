@@ -67,6 +67,22 @@ def test_every_way_to_start_the_server_is_checked_once(run, entrypoint, words):
     assert result.stderr.count("/tmp is mounted noexec") == 1
 
 
+@pytest.mark.parametrize(
+    ("shell", "script", "warns"),
+    [
+        (["sh", "-c"], "{}; exit", True),
+        (["bash", "-c"], "({}; exit); exit", True),
+        (["sh", "-c"], "exec {}", False),
+        (["sh", "-c"], "trap 'kill $!' TERM; {} & wait", False),
+        (["bash", "-ic"], "{}; exit", False),
+    ],
+)
+def test_a_shell_as_pid_1(run, shell, script, warns):
+    result = run([script.format(f"vllm serve {' '.join(FITS)}")], entrypoint=shell)
+    assert received(result)
+    assert ("put `exec` before the server's command" in result.stderr) == warns
+
+
 def test_the_hook_can_be_switched_off(run):
     off = {"environment": {"SKIP_SITECUSTOMIZE": "1"}}
     bare = received(run(entrypoint=["python3", "-m", API_SERVER], read_only=True, **off))

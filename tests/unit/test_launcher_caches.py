@@ -23,6 +23,27 @@ def test_everything_goes_under_the_cache_folder(tmp_path):
     assert all(added[name].startswith("/cache/user-12345/cpu-") for name in caches.PRIVATE_FOLDERS)
 
 
+def test_a_user_with_a_name_keeps_it(tmp_path):
+    system = machine(tmp_path, {"/etc/passwd": "student:x:12345:100::/home/student:/bin/sh\n"})
+    assert "USER" not in caches.variables(HOME, 12345, system)
+
+
+@pytest.mark.parametrize(
+    ("environ", "tmp", "expected"),
+    [
+        ({"TMPDIR": "/" + "a" * 69}, "/tmp/file", None),
+        ({"TMPDIR": "/" + "a" * 70}, "/tmp/file", "/tmp"),
+        ({"TMP": "/" + "é" * 35}, "/tmp/file", "/tmp"),
+        ({"TMPDIR": "/" + "a" * 70}, "/tmp", "/dev/shm"),
+        ({"TMPDIR": "/" + "a" * 70, "VLLM_RPC_BASE_PATH": "/mine"}, "/tmp/file", None),
+    ],
+)
+def test_sockets_leave_a_temporary_folder_that_is_too_long(tmp_path, environ, tmp, expected):
+    added = caches.variables(HOME | environ, 2000, machine(tmp_path, {tmp: ""}))
+    assert added.get("VLLM_RPC_BASE_PATH") == expected
+    assert "TMPDIR" not in added
+
+
 def test_a_child_process_changes_nothing(tmp_path):
     system = machine(tmp_path)
     assert caches.variables(HOME | caches.variables(HOME, 2000, system), 2000, system) == {}

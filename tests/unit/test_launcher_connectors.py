@@ -1,9 +1,9 @@
-"""A KV connector that cannot work stops the start, before the model is loaded."""
+"""A KV connector or a Ray backend that cannot work stops the start, before the model is loaded."""
 
 import pytest
 
 from support.launcher import assert_outcome, machine, start
-from vllm_tools.image.start.check_connectors import kv_connectors
+from vllm_tools.image.start.check_connectors import kv_connectors, ray_backend
 
 NIXL = "--kv-transfer-config.kv_connector=NixlConnector"
 
@@ -26,3 +26,17 @@ def test_a_connector_needs_its_package(tmp_path, monkeypatch, words, files, expe
     attempt = start(machine(tmp_path, dict.fromkeys(files, "")), words)._replace(site=f"{tmp_path}/site")
     monkeypatch.syspath_prepend(tmp_path / "editable")
     assert_outcome(kv_connectors(attempt), expected)
+
+
+@pytest.mark.parametrize(
+    ("words", "device", "files", "expected"),
+    [
+        ("--distributed-executor-backend ray", "cpu", [], "error: `vllm-images build --extra ray`"),
+        ("-dpb=ray", "cuda", [], "error: `vllm-images build --device cuda --extra ray`"),
+        ("--distributed-executor-backend ray", "cpu", ["site/ray.py"], None),
+        ("--distributed-executor-backend mp", "cpu", [], None),
+    ],
+)
+def test_the_ray_backend_needs_ray(tmp_path, words, device, files, expected):
+    attempt = start(machine(tmp_path, dict.fromkeys(files, "")), words, device=device)
+    assert_outcome(ray_backend(attempt._replace(site=f"{tmp_path}/site")), expected)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.launcher import POD, SITE, assert_outcome, machine, start
+from support.launcher import APPTAINER, POD, SITE, assert_outcome, machine, start
 from vllm_tools.image.start import caches, check_model, check_mounts, check_storage
 from vllm_tools.image.start.findings import MIB
 
@@ -114,6 +114,8 @@ def test_free_space(tmp_path, monkeypatch, usage, mounted, environ, expected):
     [
         ("", {}, None),
         ("", {"VLLM_CACHE_ROOT": "/dev/null/a"}, "error: unset VLLM_CACHE_ROOT"),
+        ("", {"TMPDIR": "/dev/null/a", **APPTAINER}, "error: add --bind FOLDER:/dev/null/a"),
+        ("", {"VLLM_RPC_BASE_PATH": "/" + "a" * 70}, "error: VLLM_RPC_BASE_PATH is too long"),
         ("", {"VLLM_ASSETS_CACHE": "/dev/null/a"}, "warning: mount a writable volume at /dev/null/a"),
         ("", {"TMPDIR": "/dev/null/a"}, "error: unset TMPDIR"),
         ("", {"HUGGINGFACE_HUB_CACHE": "/dev/null/a"}, "warning: (HUGGINGFACE_HUB_CACHE)"),
@@ -130,7 +132,8 @@ def test_free_space(tmp_path, monkeypatch, usage, mounted, environ, expected):
 def test_a_setting_that_names_an_unwritable_folder(tmp_path, words, environ, expected):
     usable = {"XDG_CACHE_HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
     attempt = configured(machine(tmp_path), words, usable | environ)
-    checks = (check_storage.temporary_folder, check_storage.compile_caches, check_storage.model_cache)
+    checks = (check_storage.temporary_folder, check_storage.socket_folder)
+    checks += (check_storage.compile_caches, check_storage.model_cache)
     assert_outcome([finding for check in checks for finding in check(attempt)], expected)
 
 
@@ -180,3 +183,32 @@ def test_a_snapshot_that_was_mounted_without_its_blobs(tmp_path, words, level):
     (tmp_path / "model/model.safetensors").symlink_to("../blobs/12ab")
     findings = check_model.readable_weights(configured(system, f"{tmp_path}/model {words}"))
     assert_outcome(findings, f"{level}: {tmp_path}/blobs/12ab, which is not in this container")
+
+
+@pytest.mark.parametrize(
+    ("model", "environ", "expected"),
+    [
+        ("models", {}, "error: add -v FOLDER:/scratch/not-mounted:ro"),
+        ("./models/a", APPTAINER, "error: add --bind /scratch/not-mounted."),
+        ("./absent", {}, None),
+    ],
+)
+def test_a_model_behind_a_link_that_leaves_the_container(tmp_path, monkeypatch, model, environ, expected):
+    (tmp_path / "models").symlink_to("/scratch/not-mounted")
+    monkeypatch.chdir(tmp_path)
+    assert_outcome(check_model.readable_weights(configured(machine(tmp_path), model, environ)), expected)
+
+
+def test_a_link_that_the_kernel_protects(tmp_path, monkeypatch):
+    """fs.protected_symlinks is a setting of the whole host, so the refusal is made up."""
+    system = machine(tmp_path, {"/real/config.json": "{}"})
+    (link := tmp_path / "link").symlink_to("real")
+    attempt = configured(system, str(link))
+    monkeypatch.setattr(os, "access", lambda path, _: path != str(link))
+    assert_outcome(check_model.readable_weights(attempt), f"error: use {tmp_path}/real in its place")
+
+
+def test_a_model_cache_behind_a_link_that_leaves_the_container(tmp_path):
+    (tmp_path / "cache").symlink_to("/dev/null/scratch")
+    attempt = configured(machine(tmp_path), environ={"HF_HUB_CACHE": f"{tmp_path}/cache", **APPTAINER})
+    assert_outcome(check_storage.model_cache(attempt), "warning: --bind FOLDER:/dev/null/scratch ")

@@ -3,6 +3,9 @@
 import glob
 import os
 import stat
+from collections.abc import Mapping
+
+from vllm_tools.spec.advice import advise
 
 _PATTERNS = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia[0-9]*")
 # How a group appears that the container's user namespace does not map.
@@ -19,7 +22,7 @@ def closed(root: str = "") -> list[str]:
     return [path for path in paths if not os.access(path, os.R_OK | os.W_OK)]
 
 
-def explain(paths: list[str], pod: bool = False) -> tuple[str, str]:
+def explain(paths: list[str], environ: Mapping[str, str]) -> tuple[str, str]:
     """The cause and the fix."""
     statuses = [os.stat(path) for path in paths]
     first = statuses[0]
@@ -31,12 +34,8 @@ def explain(paths: list[str], pod: bool = False) -> tuple[str, str]:
     if not all(status.st_mode & 0o060 == 0o060 for status in statuses):
         return cause, "on the host, let a group read and write these files, and give the container that group"
     if set(groups) <= {os.getgid(), *os.getgroups()}:
-        return cause, "check the container's device rules and its SELinux or AppArmor profile"
-    if pod:
-        return cause, f"set securityContext.supplementalGroups: {groups} in the pod's spec"
+        return cause, advise("gpu-denied", environ)
     if _UNMAPPED in groups:
-        return (
-            cause,
-            "join the files' group on the host, and with rootless Podman add --group-add keep-groups",
-        )
-    return cause, "add " + " ".join(f"--group-add {group}" for group in groups)
+        return cause, advise("gpu-unmapped-group", environ)
+    flags = " ".join(f"--group-add {group}" for group in groups)
+    return cause, advise("gpu-group", environ, groups=groups, flags=flags)

@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from vllm_tools.spec import libraries, protected
+from vllm_tools.spec.advice import advise
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.facts import Facts, normalise
 
@@ -33,7 +34,7 @@ def require_writable(site: Path, command: str) -> None:
     if os.geteuid() == 0:
         raise ToolError(
             f"{command} cannot change {site}, because the file system is read-only",
-            "install the packages in a Dockerfile that starts FROM this image",
+            advise("install-read-only"),
         )
     raise not_root(command)
 
@@ -41,8 +42,7 @@ def require_writable(site: Path, command: str) -> None:
 def not_root(command: str) -> ToolError:
     return ToolError(
         f"{command} must run as root to change vLLM's environment, and this is user {os.geteuid()}",
-        "in a Dockerfile, put `USER root` before it and `USER 2000:0` after it; "
-        "for `docker run` or `docker exec`, pass `--user root`",
+        advise("install"),
     )
 
 

@@ -11,6 +11,7 @@ _ALIASES = {
     "-pp": "pipeline-parallel-size",
     "-dp": "data-parallel-size",
     "-dpl": "data-parallel-size-local",
+    "-dpb": "data-parallel-backend",
     "-ac": "attention-config",
     "-cc": "compilation-config",
     "-sc": "speculative-config",

@@ -33,6 +33,10 @@ PRIVATE_FOLDERS = {
 MODEL_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "MODELSCOPE_CACHE")
 VARIABLES = (*PRIVATE_FOLDERS, *MODEL_VARIABLES, "HF_MODULES_CACHE", "HF_XET_CACHE", "VLLM_ASSETS_CACHE")
 
+SOCKETS = "VLLM_RPC_BASE_PATH"
+# A socket's path may have 107 bytes, and vLLM adds a slash and a UUID to the folder.
+LONGEST_SOCKET_FOLDER = 70
+
 # What Debian puts in /root.
 _SKELETON = {".bashrc", ".profile"}
 # How the names of x86's instruction sets begin. Its other flags vary with the kernel, the microcode and the hypervisor.
@@ -75,6 +79,12 @@ def mounted_cache(home: str, name: str, mounts: set[str]) -> str | None:
     return folder if any(within(hub, mount) or within(mount, hub) for mount in mounts) else None
 
 
+def socket_folder(environ: Mapping[str, str]) -> tuple[str, bool]:
+    """The variable that places vLLM's sockets, and whether they fit there. vLLM's default is Python's."""
+    name = next(filter(environ.get, (SOCKETS, "TMPDIR", "TEMP", "TMP")), "TMPDIR")
+    return name, len(os.fsencode(environ.get(name, ""))) <= LONGEST_SOCKET_FOLDER
+
+
 def variables(environ: Mapping[str, str], uid: int, system: System) -> dict[str, str]:
     """The variables to add to `environ`."""
     mounts = system.mount_points()
@@ -113,8 +123,11 @@ def variables(environ: Mapping[str, str], uid: int, system: System) -> dict[str,
     if not os.path.exists(f"{system.root}{home}/.config/vllm") and not environ.get("XDG_CONFIG_HOME"):
         wanted["VLLM_CONFIG_ROOT"] = f"{user}/config"
     # getpass.getuser(), which torch calls on import, raises for a UID with no passwd entry.
-    if uid and not environ.get("LOGNAME"):
+    # A user with an entry keeps that name, because torch names a folder in /tmp after it, and Apptainer shares /tmp.
+    if uid and not environ.get("LOGNAME") and f":x:{uid}:" not in system.read("/etc/passwd"):
         wanted["USER"] = "vllm"
+    if not socket_folder(environ)[1]:
+        wanted[SOCKETS] = "/tmp" if writable(f"{system.root}/tmp") else "/dev/shm"
     added = {name: value for name, value in wanted.items() if not environ.get(name)}
 
     # An unused home moves too, for the libraries that have no variable. One with files (.aws) must stay.

@@ -1,4 +1,4 @@
-"""vLLM imports a KV connector's package only after it has loaded the model."""
+"""Start-up checks of the optional packages that join servers. vLLM imports them late, or after loading the model."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,19 @@ from vllm_tools.spec.findings import Finding
 
 # How the names of vLLM's connectors start. In lower case, each is the name of its module and of its extra.
 _CONNECTORS = re.compile(r"\b(Nixl|LMCache|Mooncake)\w*Connector")
+_BACKENDS = ("distributed-executor-backend", "data-parallel-backend")
 LOGGER_VARIABLE, SDK_LOGGER = "OTEL_PYTHON_LOGGER_PROVIDER", "sdk_logger_provider"
+
+
+def ray_backend(start: Start) -> Iterator[Finding]:
+    asking = [name for name in _BACKENDS if start.options.get(name) == "ray"]
+    if asking and not find_module("ray", (*start.import_path, start.site)):
+        device = "" if start.image.device == "cpu" else f" --device {start.image.device}"
+        yield problem(
+            f"--{asking[0]} ray needs Ray, which this image lacks.",
+            f"rebuild with `vllm-images build{device} --extra ray`, or use the backend mp, which needs no Ray.",
+            fatal=True,
+        )
 
 
 def kv_connectors(start: Start) -> Iterator[Finding]:

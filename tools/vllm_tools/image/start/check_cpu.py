@@ -76,11 +76,10 @@ def memory(start: Start) -> Iterator[Finding]:
     if explicit:
         if explicit + _OTHER_PROCESSES > available:
             setting = "VLLM_CPU_KVCACHE_SPACE" if variable.isdigit() else "--kv-cache-memory-bytes"
-            limit = start.advice("--memory", "resources.limits.memory")
             yield problem(
                 f"A KV cache of {explicit / GIB:.1f} GiB does not fit beside vLLM in the "
                 f"{available / GIB:.1f} GiB of memory that this container can use.",
-                f"lower {setting}, or raise the memory limit ({limit}).",
+                f"lower {setting}, or {start.advice('memory-limit')}.",
                 fatal=explicit >= total,
             )
     elif share * total + _OTHER_PROCESSES > available:
@@ -106,15 +105,12 @@ def cpu_quota(start: Start) -> Iterator[Finding]:
         yield problem(
             f"The CPU quota is {quota:g} of {len(cores)} visible cores. vLLM starts its threads by the visible "
             "cores, so they will be throttled.",
-            start.advice(
-                f"use --cpuset-cpus {','.join(map(str, cores[:count]))} in place of --cpus, or {unbound}.",
-                f"{unbound} in the container's env, or use a node with cpuManagerPolicy: static.",
-            ),
+            start.advice("whole-cores", cores=",".join(map(str, cores[:count])), unbound=unbound) + ".",
         )
     elif binding == "nobind" and threads.isdecimal() and int(threads) > math.ceil(quota):
         yield problem(
             f"The CPU quota is {quota:g} cores, so the {threads} threads of OMP_NUM_THREADS will be throttled.",
-            f"set {fitting}, or raise {start.advice('--cpus', 'resources.limits.cpu')}.",
+            f"set {fitting}, or {start.advice('cpu-limit')}.",
         )
 
 

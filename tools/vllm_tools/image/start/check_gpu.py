@@ -6,7 +6,7 @@ from pathlib import Path
 from vllm_tools.common.gpu import compat, device_files, driver, flashinfer, inventory
 from vllm_tools.common.gpu.driver import Driver, Gpu
 from vllm_tools.common.kernels import record
-from vllm_tools.image.start.findings import Start, in_pod, problem
+from vllm_tools.image.start.findings import Start, problem
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.findings import Finding
 from vllm_tools.spec.gpus import CUDA, Version, dotted, gpu_named
@@ -62,18 +62,14 @@ def _compiled_for_others(gpu: Gpu, capabilities: list[Version], fatal: bool) -> 
 
 
 def _no_gpu(start: Start, why: str) -> Finding:
-    fix = start.advice(
-        "add --gpus all, which needs the NVIDIA Container Toolkit on the host. "
-        "With Podman, or a host that has only CDI, add --device nvidia.com/gpu=all instead.",
-        "add nvidia.com/gpu: 1 to resources.limits, and runtimeClassName: nvidia if the cluster needs it.",
-    )
-    return problem(f"No GPU is visible: {why}.", f"{fix} With no GPU, use the CPU image.", fatal=True)
+    fix = f"{start.advice('gpu')}. With no GPU, use the CPU image."
+    return problem(f"No GPU is visible: {why}.", fix, fatal=True)
 
 
 def _unusable(start: Start, error: int) -> Finding:
     root = start.system.root
     if closed := device_files.closed(root):
-        cause, fix = device_files.explain(closed, in_pod(start.environ))
+        cause, fix = device_files.explain(closed, start.environ)
         return problem(f"The GPU cannot be used: {cause}.", f"{fix}.", fatal=True)
     if error in compat.REFUSALS and compat.variables(start.environ, root):
         return problem(

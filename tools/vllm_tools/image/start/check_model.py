@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib.machinery import PathFinder
 
 from vllm_tools.image.start.findings import Start, problem
-from vllm_tools.image.start.system import nearest_existing
+from vllm_tools.image.start.system import nearest_existing, within
 from vllm_tools.spec.findings import Finding
 
 _WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
@@ -21,7 +21,7 @@ _DECODERS = ("soundfile", "av")
 
 def locate(start: Start) -> str | None:
     """The model's folder or file. The path may be one that this user cannot reach."""
-    if start.model.startswith(("/", "./", "../")) or os.path.exists(start.model):
+    if start.model.startswith(("/", "./", "../")) or os.path.lexists(start.model):
         return start.model
     hub = start.options.get("download-dir") or start.hub
     repository = f"{hub}/models--{start.model.replace('/', '--')}"
@@ -36,13 +36,9 @@ def locate(start: Start) -> str | None:
 def readable_weights(start: Start) -> Iterator[Finding]:
     if not (path := locate(start)):
         return
-    nearest = nearest_existing(path)
-    reached = nearest == os.path.abspath(path)
-    if os.path.isdir(nearest) and not os.access(nearest, os.X_OK | (os.R_OK if reached else 0)):
-        yield _unreadable(start, path, nearest, fatal=True)
+    if not os.access(path, os.R_OK | (os.X_OK if os.path.isdir(path) else 0)):
+        yield from _out_of_reach(start, path, path, fatal=True)
         return
-    if not reached:
-        return  # vLLM downloads it, or reports that it is missing.
     files = [f"{path}/{name}" for name in sorted(os.listdir(path))] if os.path.isdir(path) else [path]
     weights = [file for file in files if file.endswith(_WEIGHTS)]
     needed = weights + [file for file in files if file.endswith(_SETTINGS)]
@@ -50,32 +46,44 @@ def readable_weights(start: Start) -> Iterator[Finding]:
         return
     # A folder may hold files that vLLM never opens, so only the loss of all weights is an error.
     fatal = bool(weights) and set(weights) <= set(blocked) and start.options.get("load-format") != "dummy"
-    target = os.path.realpath(blocked[0])
-    obstacle = nearest_existing(target)
-    if obstacle == target or not os.access(obstacle, os.X_OK):
-        yield _unreadable(start, path, obstacle, fatal)
-    elif path == start.model:  # In the cache, the Hub's client downloads a missing file again.
+    yield from _out_of_reach(start, path, blocked[0], fatal)
+
+
+def _out_of_reach(start: Start, model: str, path: str, fatal: bool) -> Iterator[Finding]:
+    """Why this user cannot read `path`. There is no finding if it is merely missing: vLLM downloads or reports it."""
+    target, obstacle = os.path.realpath(path), nearest_existing(path)
+    needed = (os.X_OK if os.path.isdir(obstacle) else 0) | (os.R_OK if obstacle == target else 0)
+    link = os.path.abspath(path)
+    while not os.path.lexists(link):
+        link = os.path.dirname(link)
+    if not os.access(obstacle, needed):
+        yield _unreadable(start, model, obstacle, fatal)
+    elif obstacle == target:
         yield problem(
-            f"{blocked[0]} is a link to {target}, which is not in this container.",
-            "mount the whole Hugging Face cache and give the model's name, or copy the folder with `cp -rL`.",
+            f"User {start.uid} may not follow the link {link}. Linux refuses another user's link in a folder that "
+            "all may write to (fs.protected_symlinks).",
+            f"use {os.path.realpath(link)} in its place.",
             fatal,
         )
+    elif model == start.model and not os.path.exists(
+        link
+    ):  # In the cache, the Hub's client downloads it again.
+        behind = os.path.realpath(link)
+        if within(os.path.abspath(model), link):
+            fix = start.advice("mount", folder=behind)
+        else:
+            fix = "mount the whole Hugging Face cache and give the model's name, or copy the folder with `cp -rL`"
+        yield problem(f"{link} is a link to {behind}, which is not in this container.", f"{fix}.", fatal)
 
 
 def _unreadable(start: Start, model: str, obstacle: str, fatal: bool) -> Finding:
     owner = os.stat(obstacle)
-    if obstacle == "/root":
-        fix = "mount the model outside /root"
-    else:
-        fix = start.advice(
-            "make the files readable on the host with `chmod -R a+rX FOLDER`",
-            f"make the files readable with `chmod -R a+rX FOLDER`, add their group ({owner.st_gid}) to "
-            "securityContext.supplementalGroups if it may read them",
-        )
+    is_roots = obstacle == "/root"
+    fix = "mount the model outside /root" if is_roots else start.advice("readable", gid=owner.st_gid)
     return problem(
         f"User {start.uid} cannot read the model in {model}: {obstacle} belongs to "
         f"{owner.st_uid}:{owner.st_gid} and has mode {owner.st_mode & 0o777:o}.",
-        f"{fix}, or {start.run_as(owner.st_uid)}.",
+        f"{fix}, or {start.advice('as-owner', uid=owner.st_uid)}.",
         fatal,
     )
 

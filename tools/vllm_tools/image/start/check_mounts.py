@@ -46,11 +46,9 @@ def unused_mounts(start: Start) -> Iterator[Finding]:
             continue
         unreachable = locked_out and within(mount, caches.ROOT_HOME)
         if _is_compile_cache(mount):
-            fix = (
-                f"mount that volume at {caches.CACHE} instead{start.advice('', ' (volumeMounts.mountPath)')}"
-            )
+            fix = start.advice("move-mount", folder=caches.CACHE)
             if unreachable and mount == f"{caches.ROOT_HOME}/.cache/vllm":
-                fix += f", or {start.run_as(0)}"
+                fix += f", or {start.advice('as-root')}"
             reason = "" if writable(mount) else f"user {start.uid} cannot write to it, and "
             yield problem(
                 f"The mount at {mount} is not used: {reason}compiled code goes to "
@@ -61,7 +59,7 @@ def unused_mounts(start: Start) -> Iterator[Finding]:
             yield problem(
                 f"The mount at {mount} is not used: user {start.uid} cannot enter {caches.ROOT_HOME}.",
                 f"mount it at {caches.IMAGE_HOME}{mount.removeprefix(caches.ROOT_HOME)} instead, "
-                f"or {start.run_as(0)}.",
+                f"or {start.advice('as-root')}.",
             )
 
 

@@ -33,25 +33,32 @@ def shared_memory(start: Start) -> Iterator[Finding]:
         free = usage.f_bavail * usage.f_frsize
     needed = _SCHEDULER_RING + workers * _WORKER_RING
     if free < needed:
-        size = -(-needed // GIB)
         yield problem(
             f"/dev/shm has {free // MIB} MiB free, and vLLM's message queues need {needed // MIB} MiB.",
-            start.advice(
-                f"add --shm-size {size}g (Compose: shm_size: {size}g).",
-                f"mount an emptyDir with medium: Memory and sizeLimit: {size}Gi at /dev/shm.",
-            ),
+            start.advice("shared-memory", size=-(-needed // GIB)) + ".",
             fatal=free <= _WORKER_RING and backend in (None, "mp", "uni"),
         )
 
 
 def temporary_folder(start: Start) -> Iterator[Finding]:
     folder = start.environ.get("TMPDIR") or "/tmp"
-    fix = start.advice(f"add --tmpfs {folder}:exec", f"mount an emptyDir at {folder}")
+    fix = start.advice("temporary", folder=folder)
     fix += "." if folder == "/tmp" else ", or unset TMPDIR."
     if not writable(folder):
         yield problem(f"{folder} is not writable, and vLLM keeps its sockets there.", fix, fatal=True)
     elif _noexec(folder):
         yield problem(f"{folder} is mounted noexec, so kernels that are compiled there cannot load.", fix)
+
+
+def socket_folder(start: Start) -> Iterator[Finding]:
+    """A long TMPDIR has been dealt with by now, so this finds only a folder that the user chose for the sockets."""
+    name, fits = caches.socket_folder(start.environ)
+    if not fits:
+        yield problem(
+            f"{name} is too long for the path of a socket: it may have {caches.LONGEST_SOCKET_FOLDER} bytes.",
+            f"set {caches.SOCKETS} to a shorter folder, such as /tmp.",
+            fatal=True,
+        )
 
 
 def compile_caches(start: Start) -> Iterator[Finding]:
@@ -63,21 +70,13 @@ def compile_caches(start: Start) -> Iterator[Finding]:
     if blocked := next((nearest_existing(folder) for folder in ours if not writable(folder)), None):
         yield problem(
             f"The cache folder {blocked} is not writable by user {start.uid}.",
-            start.advice(
-                f"mount a writable volume: -v vllm-cache:{caches.CACHE}. Give a host folder to that user with "
-                f"`chown {start.uid} FOLDER`.",
-                f"mount a persistentVolumeClaim or an emptyDir at {caches.CACHE}, and set "
-                "securityContext.fsGroup.",
-            ),
+            start.advice("cache", uid=start.uid) + ".",
             fatal=True,
         )
     elif blocked := next((nearest_existing(folder) for folder in ours if _noexec(folder)), None):
         yield problem(
             f"The cache folder {blocked} is mounted noexec, so compiled kernels cannot load from it.",
-            start.advice(
-                f"use a volume (-v vllm-cache:{caches.CACHE}), or --tmpfs {caches.CACHE}:exec.",
-                f"take noexec out of the volume's mountOptions, or mount an emptyDir at {caches.CACHE}.",
-            ),
+            start.advice("cache-noexec") + ".",
             fatal=not may_work,
         )
     for name, folder in chosen.items():
@@ -110,16 +109,12 @@ def _chosen_folders(start: Start) -> dict[str, str]:
 def _make_writable(start: Start, folder: str) -> str:
     existing = nearest_existing(folder)
     if existing == caches.ROOT_HOME and start.uid != 0:
-        return start.run_as(0)
+        return start.advice("as-root")
     is_mounted = any(within(existing, mount) for mount in start.system.mount_points())
     if not is_mounted or os.statvfs(existing).f_flag & os.ST_RDONLY:
-        place = caches.CACHE if within(folder, caches.CACHE) else folder
-        return f"mount a writable volume at {place}" + start.advice("", " (volumeMounts, without readOnly)")
-    owner = os.stat(existing).st_uid
-    return start.advice(
-        f"run as the folder's owner (--user {owner}), or hand it over with `chown -R {start.uid} FOLDER`",
-        "set securityContext.fsGroup",
-    )
+        place = caches.CACHE if within(folder, caches.CACHE) else os.path.realpath(folder)
+        return start.advice("mount-writable", folder=place)
+    return start.advice("hand-over", owner=os.stat(existing).st_uid, uid=start.uid)
 
 
 def stranded_models(start: Start) -> str | None:
@@ -137,7 +132,7 @@ def model_cache(start: Start) -> Iterator[Finding]:
         yield problem(
             f"A model cache is mounted at {roots}, where user {start.uid} cannot use it. "
             "Going on would download the models again.",
-            f"{unset}mount it at {caches.IMAGE_HOME}/.cache/huggingface instead, or {start.run_as(0)}.",
+            f"{unset}mount it at {caches.IMAGE_HOME}/.cache/huggingface instead, or {start.advice('as-root')}.",
             fatal=True,
         )
         return
@@ -176,18 +171,14 @@ def free_space(start: Start) -> Iterator[Finding]:
         if mount in reported:
             continue
         reported.add(mount)
-        if mount:
-            larger = start.advice(
-                "give it a larger volume or tmpfs size",
-                "raise its claim's resources.requests.storage or its emptyDir's sizeLimit",
-            )
-            fix = f"delete files from {mount}, or {larger}."
-        else:
-            fix = start.advice(
-                f"free space on the engine's disk (see `docker system df`), or mount a volume at {caches.CACHE}.",
-                f"free the node's ephemeral storage, or mount a persistentVolumeClaim at {caches.CACHE}.",
-            )
-        yield problem(f"{mount or 'The root file system'} is full: it has {left} left for {folder}.", fix)
+        fix = (
+            f"delete files from {mount}, or {start.advice('larger-volume')}"
+            if mount
+            else start.advice("root-full")
+        )
+        yield problem(
+            f"{mount or 'The root file system'} is full: it has {left} left for {folder}.", f"{fix}."
+        )
 
 
 def _readable(folder: str) -> bool:

@@ -9,6 +9,7 @@ from vllm_tools.image.start import (
     check_model,
     check_mounts,
     check_packages,
+    check_signals,
     check_storage,
 )
 from vllm_tools.image.start.findings import Start, problem
@@ -19,6 +20,7 @@ Check = Callable[[Start], Iterator[Finding]]
 _EVERY_DEVICE: list[Check] = [
     check_storage.shared_memory,
     check_storage.temporary_folder,
+    check_storage.socket_folder,
     check_storage.compile_caches,
     check_storage.model_cache,
     check_storage.free_space,
@@ -27,8 +29,10 @@ _EVERY_DEVICE: list[Check] = [
     check_model.readable_weights,
     check_model.audio_extra,
     check_connectors.kv_connectors,
+    check_connectors.ray_backend,
     check_packages.shadowed_packages,
     check_packages.recorded_changes,
+    check_signals.shell_as_init,
 ]
 _BY_DEVICE: dict[str, list[Check]] = {
     "cpu": [

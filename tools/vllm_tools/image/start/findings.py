@@ -6,16 +6,12 @@ from typing import NamedTuple
 
 from vllm_tools.image.start.arguments import Options
 from vllm_tools.image.start.system import System
+from vllm_tools.spec.advice import advise
 from vllm_tools.spec.facts import Facts
 from vllm_tools.spec.findings import Finding
 
 MIB = 1 << 20
 GIB = 1 << 30
-
-
-def in_pod(environ: Mapping[str, str]) -> bool:
-    # The kubelet sets this in every pod, even with enableServiceLinks: false.
-    return bool(environ.get("KUBERNETES_SERVICE_HOST"))
 
 
 class Start(NamedTuple):
@@ -44,12 +40,8 @@ class Start(NamedTuple):
     def offline(self) -> bool:
         return self.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "true", "yes")
 
-    def advice(self, docker: str, pod: str) -> str:
-        """The wording that names the settings which this user has."""
-        return pod if in_pod(self.environ) else docker
-
-    def run_as(self, uid: int) -> str:
-        return self.advice(f"add --user {uid}", f"set securityContext.runAsUser: {uid}")
+    def advice(self, subject: str, **values: object) -> str:
+        return advise(subject, self.environ, **values)
 
 
 def problem(cause: str, fix: str, fatal: bool = False) -> Finding:

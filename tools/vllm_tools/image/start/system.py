@@ -72,6 +72,9 @@ class System:
         lines = self.cgroup("memory", "memory.events", "memory.oom_control").splitlines()
         return sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
 
+    def process(self, pid: str) -> dict[str, str]:
+        return _fields(self.read(f"/proc/{pid}/status"))
+
     def mount_points(self) -> set[str]:
         lines = self.read("/proc/self/mountinfo").split("\n")
         return {line.split(" ")[4].replace("\\040", " ") for line in lines if line} - {"/"}
@@ -92,7 +95,8 @@ def within(path: str, folder: str) -> bool:
 
 
 def nearest_existing(path: str) -> str:
-    path = os.path.abspath(path)
+    """Links are followed first, so one that leads nowhere gives the place where its way ends."""
+    path = os.path.realpath(path)
     while not os.path.exists(path):
         path = os.path.dirname(path)
     return path

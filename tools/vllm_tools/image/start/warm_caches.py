@@ -23,6 +23,7 @@ _HARMLESS = re.compile(
     r"|kv-cache-memory-bytes|gpu-memory-utilization|shutdown-timeout|(no-)?enable-prefix-caching"
     r"|(ssl|allow|allowed|uvicorn|chat-template|tool|h11)(-.*)?|enable-auto-tool-choice|.*\blog(ging)?\b.*)"
     r"|VLLM_(API_KEY|HOST_IP|PORT|NO_USAGE_STATS|DO_NOT_TRACK|CPU_KVCACHE_SPACE|LOG.*|.*_(ROOT|CACHE|TIMEOUT.*))"
+    r"|VLLM_RPC_BASE_PATH"
     r"|VLLM_(.*_)?(SERVICE|PORT)_.*"  # Kubernetes sets these for a Service whose name begins with vllm.
 )
 

@@ -12,6 +12,7 @@ from vllm_tools.image.verify.doctor.context import Context, allows_execution
 from vllm_tools.image.verify.doctor.probes import PROBES
 from vllm_tools.image.verify.doctor.report import COULD_NOT_CHECK, Report
 from vllm_tools.image.verify.doctor.runner import run_probes
+from vllm_tools.spec.advice import advise
 from vllm_tools.spec.errors import ToolError
 
 TIMEOUT = 55.0
@@ -75,5 +76,5 @@ def scratch_parent() -> str:
     candidates = (os.environ.get("TMPDIR", ""), "/tmp", "/cache", "/dev/shm")
     writable = [path for path in candidates if os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK)]
     if not writable:
-        raise ToolError("there is no folder to write to", "start the container with --tmpfs /tmp:exec")
+        raise ToolError("there is no folder to write to", advise("temporary", folder="/tmp"))
     return os.path.abspath(next(filter(allows_execution, writable), writable[0]))

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from vllm_tools.spec.advice import advise
+
 
 class Context(NamedTuple):
     version: str
@@ -25,7 +27,7 @@ class Context(NamedTuple):
         """The reason why code compiled now cannot be loaded, if there is one."""
         if allows_execution(self.scratch):
             return None
-        return "no writable folder allows execution: start the container with --tmpfs /tmp:exec"
+        return f"no writable folder allows execution: {advise('temporary', folder='/tmp')}"
 
 
 def allows_execution(folder: str) -> bool:

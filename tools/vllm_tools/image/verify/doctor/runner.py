@@ -13,6 +13,7 @@ from pathlib import Path
 from vllm_tools.common.gpu import compat
 from vllm_tools.image.verify.doctor.context import Context
 from vllm_tools.image.verify.doctor.probes import Probe
+from vllm_tools.spec.advice import advise
 from vllm_tools.spec.findings import Finding
 
 # No -I: a probe must see what vLLM would see, PYTHONPATH and the user's site-packages included.
@@ -113,7 +114,7 @@ def _collect(probe: Probe, context: Context, code: int | None, timeout: float) -
 def _crash(probe: Probe, number: int, lines: list[str]) -> Finding:
     fixes = {
         signal.SIGILL.value: "the code was built for another CPU: use an image built for this one",
-        signal.SIGKILL.value: "give the container more memory",
+        signal.SIGKILL.value: advise("memory-limit"),
     }
     start = next((i for i, line in enumerate(lines) if line.startswith("Fatal Python error")), None)
     details = lines[-LOG_LINES:] if start is None else lines[max(0, start - 2) :][:LOG_LINES]

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from vllm_tools.common.gpu import compat, device_files
-from vllm_tools.image.start.findings import in_pod
 from vllm_tools.image.verify.doctor.context import Context, gpu_problem
+from vllm_tools.spec.advice import advise
 from vllm_tools.spec.findings import Finding, capped, counted
 
 CHECK = "libraries"
@@ -52,12 +52,9 @@ def probe(context: Context) -> Iterator[Finding]:
 
 def driver_finding() -> Finding:
     if problem := gpu_problem():
-        fix = (
-            "install NVIDIA's driver and container toolkit on the host, and pass --gpus all to docker; "
-            "with Podman, or a host that has only CDI, pass --device nvidia.com/gpu=all"
-        )
+        fix = advise("gpu")
         if closed := device_files.closed():
-            problem, fix = device_files.explain(closed, in_pod(os.environ))
+            problem, fix = device_files.explain(closed, os.environ)
         elif compat.variables(os.environ):
             fix = f"unset {compat.SWITCH} unless this is a data-centre GPU with an older driver, or {fix}"
         return Finding("gpu", "fault", problem, fix=fix)
