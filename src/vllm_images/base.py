@@ -20,6 +20,7 @@ from vllm_tools.spec.wheels import sha256
 REPOSITORY = "vllm-images-base"
 # Debian 13's release day. File times are clamped to it, so equal packages give an equal image ID.
 _EPOCH = "1754697600"
+_NATIVE = ARCH_NAMES.get(platform.machine(), platform.machine())
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, tarfile.TarError)
 
 # Runs on the host, with the new root as $1. It removes the host's traces and adds the traits of the official slim
@@ -70,7 +71,7 @@ def local_base(network: Network, refresh: bool = False, engine: Engine | None = 
     return f"docker-image://{tag}"
 
 
-def _make(network: Network, archive: Path) -> str:
+def _make(network: Network, archive: Path, arch: str = _NATIVE) -> str:
     variables = _mmdebstrap(network)
     with ui.step("Making the Debian 13 base"), debian.scratch_folder(archive.parent) as scratch:
         (scratch / "debian.sources").write_text(debian.sources(network, SUITE))
@@ -79,15 +80,16 @@ def _make(network: Network, archive: Path) -> str:
             "mmdebstrap",
             "--mode=root",
             "--variant=minbase",
+            f"--architectures={arch}",
             "--aptopt=apt.conf",
             "--dpkgopt=force-unsafe-io",
             # With nothing of the host mounted inside, the scratch folder is always safe to delete.
-            "--skip=chroot/mount,output/dev",
+            "--skip=check/qemu,chroot/mount,output/dev",
             f"--customize-hook={_FINISH}",
             *(SUITE, "root.tar", "debian.sources"),
         ]
         debian.run(command, scratch, TMPDIR=str(scratch), SOURCE_DATE_EPOCH=_EPOCH, **variables)
-        return write_archive(scratch / "root.tar", archive)
+        return write_archive(scratch / "root.tar", archive, arch)
 
 
 def _mmdebstrap(network: Network) -> dict[str, str]:
@@ -103,14 +105,14 @@ def _mmdebstrap(network: Network) -> dict[str, str]:
     return {"PATH": f"{debian.SYSTEM_PATH}:{tree}/usr/bin", "PERL5LIB": ":".join(map(str, modules))}
 
 
-def write_archive(root: Path, archive: Path) -> str:
+def write_archive(root: Path, archive: Path, arch: str = _NATIVE) -> str:
     """Wrap a root file system for `docker load`, and return its tag, which names its content.
 
     `docker import` would stamp the time on it, and so give another image ID on each engine.
     """
     created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(int(_EPOCH)))
     config = {
-        "architecture": ARCH_NAMES.get(platform.machine(), platform.machine()),
+        "architecture": arch,
         "os": "linux",
         "created": created,
         "config": {"Env": [f"PATH={debian.SYSTEM_PATH}"], "Cmd": ["bash"]},
