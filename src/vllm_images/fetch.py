@@ -32,7 +32,8 @@ def _wanted(recipe: Recipe) -> list[Pin]:
     pins = [pin for group in groups.values() for pin in group]
     pins += read_lock(CONTEXT / "requirements/uv.txt", choices.arch).values()
     for lock, users in (("test", {"vllm-test", "vllm-dev"}), ("dev", {"vllm-dev"})):
-        pins += [pin for pin in later_slice(choices, lock) if users & targets and pin.name != "triton"]
+        if users & targets:
+            pins += [pin for pin in later_slice(choices, lock) if pin.name not in choices.stripped]
     by_url = {name: local for name, local in choices.additions.local.items() if "://" in local.source}
     pins += [Pin(name, local.version, (local.sha256,), "url", local.source) for name, local in by_url.items()]
     return [pin for pin in dict.fromkeys(pins) if pin.origin != "wheelhouse"]

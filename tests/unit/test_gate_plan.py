@@ -25,12 +25,7 @@ def image(tmp_path, monkeypatch):
             with zipfile.ZipFile(make_wheel(tmp_path, name, version, files)) as wheel:
                 wheel.extractall(site)
         (tmp_path / "image.json").write_text(json.dumps(FACTS | {"vllm_images": built_by}))
-        contents = {
-            "format": 1,
-            "target": "vllm-openai",
-            "packages": {"vllm": "1.0+cpu"},
-            "cross_built": True,
-        }
+        contents = {"format": 1, "target": "vllm-openai", "packages": {"vllm": "1.0+cpu"}}
         contents |= {"requirements": [], "debian": ["g++"], "debian_added": {}, "paths": []}
         (tmp_path / "plan.json").write_text(json.dumps(contents | planned))
         return Environment([site], tmp_path / "image.json", tmp_path / "lock")

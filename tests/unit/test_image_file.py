@@ -14,7 +14,7 @@ from support import manual
 from support.command import fails, succeeds, vllm_images
 from support.projects import write_image_file
 from support.self_signed import write_certificate
-from vllm_images.image_file import files, model, schema
+from vllm_images.image_file import files, init, model, schema
 from vllm_images.image_file.wanted import read_wanted
 from vllm_images.paths import CONTEXT
 from vllm_tools.spec.debian import wanted_packages
@@ -152,6 +152,13 @@ def test_init_writes_a_file_whose_examples_are_valid_and_overwrites_none(tmp_pat
     assert {"overrides", "env", "release"} <= model.read(path).keys.keys()
     assert "exists already" in fails(vllm_images("init", path.parent))
     assert path.read_text() == text
+
+
+@pytest.mark.parametrize("machine", ["arm64", "aarch64"])
+def test_init_on_an_arm_machine_writes_a_file_for_it(tmp_path, monkeypatch, machine):
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    init.init(tmp_path)
+    assert model.read(tmp_path / model.NAME).arch == "aarch64"
 
 
 def test_the_manual_has_every_key_and_its_files_are_valid(tmp_path):

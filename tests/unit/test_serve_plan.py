@@ -85,6 +85,21 @@ def test_the_port_is_opened_on_the_chosen_address_only():
     assert plan(host="0.0.0.0").url == "http://127.0.0.1:8123"
 
 
+@pytest.mark.parametrize(
+    ("arch", "status", "args", "added"),
+    [
+        ("arm64", 1, (), True),
+        ("arm64", 0, (), False),
+        ("arm64", 1, ("--dtype=half",), False),
+        ("amd64", 1, (), False),
+    ],
+)
+def test_an_arm_cpu_without_bfloat16_gets_float32_unless_the_user_chose(tmp_path, arch, status, args, added):
+    answers = {"image inspect": [{"Architecture": arch}], "run": (status, ""), "info": {"MemTotal": GIB}}
+    on_it = replace(plan(*args), engine=scripted_docker(tmp_path, answers))
+    assert ("--dtype float32" in shlex.join(on_it.create_arguments())) == added
+
+
 def test_memory_is_sized_from_the_engine_and_what_is_free(monkeypatch):
     monkeypatch.setattr(System, "memory", lambda _: (16 * GIB, 4 * GIB))
     here = {"KernelVersion": os.uname().release}

@@ -86,4 +86,4 @@ def prepare_pod(engine: Engine, image: str, device: str, model: str, cleanup: Ex
         sizes = ["--max-model-len=auto", *(["--kv-cache-memory-bytes=512M"] if device == "cpu" else [])]
     if device != "cpu":
         options.append(gpus.flag(engine))
-    return Pod(plan, options, [folder, *sizes])
+    return Pod(plan, options, [folder, *sizes, *plan.dtype()])

@@ -1,5 +1,6 @@
 """`vllm-images init`: writes a commented image file."""
 
+import platform
 from pathlib import Path
 
 from vllm_images import ui
@@ -11,6 +12,8 @@ from vllm_tools.spec.errors import ToolError
 def init(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     template = Path(__file__).with_name("template.toml").read_text("utf-8")
+    if platform.machine() in ("aarch64", "arm64"):  # So that the image runs where the file was written.
+        template = template.replace("# platform = ", "platform = ")
     try:
         with (folder / NAME).open("x", encoding="utf-8") as file:
             file.write(template.replace("RELEASE", RELEASE))

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 
-from vllm_images import gpus, hub
-from vllm_images.engine import Engine, container_name, fields, is_rootless
+from vllm_images import gpus, hub, ui
+from vllm_images.engine import Engine, container_name, fields, is_rootless, look_into
 from vllm_images.model import Model
 from vllm_images.network import Network, shared_bundle
 from vllm_images.serve.container import Server
@@ -128,6 +128,7 @@ class Plan:
             *model,
             *listen,
             *self.kv_cache(),
+            *self.dtype(),
             *self.vllm_args,
         ]
 
@@ -178,6 +179,16 @@ class Plan:
             # The file is our own copy, so it may be relabelled. Only --volume can ask for that.
             return f"--volume={bundle}:{hub.CA_IN_CONTAINER}:ro,z"
         return mount("bind", bundle, hub.CA_IN_CONTAINER, "readonly")
+
+    def dtype(self) -> list[str]:
+        """vLLM's Arm wheels use bfloat16 instructions without asking whether the CPU has them. An M1 does not."""
+        arch = (self.engine.inspect_image(self.image) or {}).get("Architecture")
+        if (self.device, arch) != ("cpu", "arm64") or {"dtype", "config"} & set(self.options):
+            return []
+        if look_into(self.engine, self.image, "grep", "-qw", "bf16", "/proc/cpuinfo").returncode != 1:
+            return []
+        ui.say("This CPU has no bfloat16 instructions, so the model runs with --dtype float32.")
+        return ["--dtype", "float32"]
 
     def kv_cache(self) -> list[str]:
         """Left alone, vLLM takes 92% of a CPU machine's memory, and stops if that much is not free."""

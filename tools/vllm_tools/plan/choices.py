@@ -52,6 +52,11 @@ class Choices:
         return self.device == "cpu" and self.arch == "x86_64"
 
     @property
+    def stripped(self) -> set[str]:
+        """The test requirements that no image gets. The stage vllm-test-deps takes them out of the test lock."""
+        return {"triton", "decord"} if self.arch == "aarch64" else {"triton"}
+
+    @property
     def vllm_origin(self) -> str:
         """Where the vLLM wheel is downloaded from. A compiled one starts from PyPI's too."""
         if "vllm" in self.wheelhouse:
@@ -72,7 +77,8 @@ class Choices:
     def facts(self) -> dict[str, Any]:
         """The content of image.json."""
         # The list is for both architectures: what the tests install on this one is not left out.
-        present = {*read_lock(self.lock_folder / "test.txt", self.arch), *self.additions.versions}
+        tested = read_lock(self.lock_folder / "test.txt", self.arch).keys() - self.stripped
+        present = {*tested, *self.additions.versions}
         present = present | {"triton"} if self.triton_cpu else present - {"triton"}
         listed = self.release["left_out"].get(self.lock_folder.name, {})
         listed = listed | {n: why for n, why in left_out_by(self.extras).items() if n not in self.wheelhouse}
@@ -199,7 +205,9 @@ def _check_kernels(choices: Choices) -> None:
     if choices.arch != "x86_64" and (choices.kernels == "compiled" or choices.sources == "pypi"):
         raise _conflict(
             "on aarch64 vLLM's kernels need Arm's Compute Library, which PyPI and Debian do not have",
-            "use the upstream sources and their prebuilt kernels, or put your own vLLM wheel in the wheelhouse",
+            "set SOURCES=upstream (--sources upstream), which has prebuilt kernels"
+            if choices.sources == "pypi"
+            else "keep the prebuilt kernels, or put your own vLLM wheel in the wheelhouse",
         )
     if choices.kernels == "prebuilt" and choices.sources == "pypi" and not own_wheel:
         raise _conflict("PyPI has no CPU wheel of vLLM", "set KERNELS=compiled, or put one in the wheelhouse")

@@ -13,9 +13,7 @@ ANY_VERSION = ""
 
 
 def _later(choices: Choices, lock: str) -> dict[str, str]:
-    """The test lock pins the generic triton, and no image may get it from there."""
-    pins = later_slice(choices, lock)
-    return {pin.name: pin.version for pin in pins if pin.name != "triton"}
+    return {pin.name: pin.version for pin in later_slice(choices, lock) if pin.name not in choices.stripped}
 
 
 def expected_contents(
@@ -44,7 +42,6 @@ def expected_contents(
             "debian": sorted(set(debian_packages)),
             "debian_added": choices.debian,
             "paths": wanted_paths,
-            "cross_built": choices.cross_built,
         }
         for target, (wanted, debian_packages, wanted_paths) in targets.items()
     }

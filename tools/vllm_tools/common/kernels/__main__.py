@@ -68,7 +68,7 @@ def main() -> None:
         if options.check:
             cmake = cpu.project(source, build, options.library_path)
             cmake.configure()
-            check_file(cmake, cpu.extensions(isas), options.check.resolve(), "--isa")
+            check_file(cmake, cpu.extensions(cmake, isas), options.check.resolve(), "--isa")
         else:
             compile_kernels(source, build, prefix, isas, options.library_path)
 

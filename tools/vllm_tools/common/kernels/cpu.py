@@ -23,13 +23,18 @@ def project(source: Path, build: Path, library_path: str) -> Project:
     return Project(source, build, settings, MEMORY_PER_JOB)
 
 
-def extensions(isas: list[str]) -> list[str]:
-    kernels = [EXTENSIONS[isa] for isa in isas] if platform.machine() == "x86_64" else ["_C"]
+def extensions(cmake: Project, isas: list[str]) -> list[str]:
+    """On Arm the project has those that suit this CPU. vLLM prefers an SVE one to _C, so none may stay old."""
+    if platform.machine() == "x86_64":
+        kernels = [EXTENSIONS[isa] for isa in isas]
+    else:
+        kernels = [name for name in cmake.extensions() if name.startswith("_C")]
     return ["spinloop", "fs_io_C", *kernels]
 
 
 def compile_kernels(source: Path, build: Path, prefix: Path, isas: list[str], library_path: str) -> None:
     cmake = project(source, build, library_path)
     cmake.configure()
-    cmake.compile(extensions(isas))
-    cmake.install(extensions(isas), prefix)
+    wanted = extensions(cmake, isas)
+    cmake.compile(wanted)
+    cmake.install(wanted, prefix)

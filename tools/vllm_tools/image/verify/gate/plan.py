@@ -79,7 +79,7 @@ def check_build(environment: Environment, labels: Labels) -> list[Finding]:
     plan = read_plan(environment)
     if not (plan and environment.facts):
         return []
-    return [_labels(environment, labels, plan), _system(plan), _libraries(environment, plan)]
+    return [_labels(environment, labels, plan), _system(plan), _libraries()]
 
 
 def _labels(environment: Environment, labels: Labels, plan: dict[str, Any]) -> Finding:
@@ -107,12 +107,10 @@ def _system(plan: dict[str, Any]) -> Finding:
     return Finding("system", "ok", f"the {counted(len(wanted), 'Debian package')} planned are there")
 
 
-def _libraries(environment: Environment, plan: dict[str, Any]) -> Finding:
+def _libraries() -> Finding:
     """A prebuilt vLLM may need a newer C++ library than Debian's, which would show only at the first start."""
     from vllm_tools.image.verify.doctor.probes.libraries import libraries_of, unresolved
 
-    if plan["cross_built"]:
-        return Finding("libraries", "skipped", "libraries for another architecture cannot be loaded here")
     own = libraries_of("vllm")
     folders = {path.parent for path in (*own, *libraries_of("torch"), *libraries_of("nvidia"))}
     if problems := unresolved(own, folders):

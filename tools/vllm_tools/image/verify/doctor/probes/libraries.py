@@ -79,6 +79,8 @@ def libraries_of(package: str) -> list[Path]:
 
 def unresolved(libraries: Sequence[Path], preloaded: set[Path]) -> list[str]:
     """One line per problem. Python packages load their own libraries first, so `preloaded` is searched."""
+    # vLLM links against torch's own OpenMP library, which some of torch's Arm wheels keep outside the package.
+    preloaded = preloaded | {Path(sysconfig.get_path("platlib"), "torch.libs")}
     search_path = [*filter(None, [os.environ.get("LD_LIBRARY_PATH")]), *map(str, sorted(preloaded))]
     environment = {**os.environ, "LD_LIBRARY_PATH": ":".join(search_path), "LC_ALL": "C"}
     needed_by = defaultdict(list)
