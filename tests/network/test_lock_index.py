@@ -12,7 +12,8 @@ from vllm_images.lock.model import versions
 from vllm_images.lock.resolver import Resolver, exact
 from vllm_images.network import host_network
 from vllm_tools.spec import requirements
-from vllm_tools.spec.devices import TORCH_FAMILY
+from vllm_tools.spec.devices import RELEASE, TORCH_FAMILY
+from vllm_tools.spec.requirements import read_lock
 
 ROOT = paths.CONTEXT / "requirements"
 RELEASES = sorted(file.parent.name for file in ROOT.glob("*/release.json"))
@@ -46,6 +47,20 @@ def test_the_stripped_upstream_test_lock_resolves_for_aarch64(release):
     assert versions(resolved) == versions(locked)
     offered = Resolver(network, "aarch64", cache_first=True).hashed(resolved)
     assert [name for name, pin in offered.items() if pin.hashes.isdisjoint(locked[name].hashes)] == []
+
+
+@pytest.mark.parametrize("variant", ["cpu-upstream", "cuda"])
+def test_what_has_a_wheel_for_x86_has_one_for_aarch64(variant):
+    """Its sdist would be compiled with no network, in a build that no test makes."""
+
+    def without_a_wheel(arch):
+        files = (ROOT / RELEASE / variant).glob("*.txt")
+        pins = {
+            n: pin for file in files for n, pin in read_lock(file, arch).items() if "+" not in pin.version
+        }
+        return {name for name, pin in Resolver(host_network(), arch).hashed(pins).items() if pin.sdist_only}
+
+    assert without_a_wheel("aarch64") <= without_a_wheel("x86_64")
 
 
 @pytest.mark.slow
