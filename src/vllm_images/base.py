@@ -1,4 +1,4 @@
-"""A Debian 13 base as bare as the official slim image, made by mmdebstrap, for builds that ask no registry."""
+"""An image's base: how it is named, and a Debian 13 that mmdebstrap makes, for builds that ask no registry."""
 
 import hashlib
 import io
@@ -18,6 +18,9 @@ from vllm_tools.spec.platform import SUITE
 from vllm_tools.spec.wheels import sha256
 
 REPOSITORY = "vllm-images-base"
+NAME_LABEL, DIGEST_LABEL = "org.opencontainers.image.base.name", "org.opencontainers.image.base.digest"
+DIGEST = "sha256:[0-9a-f]{64}"
+REFERENCE = re.compile(rf"(\w[\w.-]*(:\d+)?/)?[a-z\d][a-z\d_./-]*(:\w[\w.-]*)?(@{DIGEST})?", re.ASCII)
 # Debian 13's release day. File times are clamped to it, so equal packages give an equal image ID.
 _EPOCH = "1754697600"
 _NATIVE = ARCH_NAMES.get(platform.machine(), platform.machine())
@@ -50,6 +53,31 @@ chmod 755 usr/sbin/policy-rc.d
 """
 
 
+def labels(reference: str, archive: Path | None = None) -> dict[str, str]:
+    """A base that no registry has is known by its image ID, which its `archive` gives on any engine."""
+    name, _, digest = reference.partition("@")
+    host = name.partition("/")[0]
+    if name.startswith(f"{REPOSITORY}:"):
+        digest = _archived_id(archive or _stored_archive(), name)
+    elif "/" not in name:
+        name = f"docker.io/library/{name}"
+    elif not re.search("[.:]|^localhost$", host):
+        name = f"docker.io/{name}"
+    return {NAME_LABEL: name, DIGEST_LABEL: digest}
+
+
+def _stored_archive() -> Path:
+    return paths.state_dir() / "base" / "slim.tar"
+
+
+def _archived_id(archive: Path, tag: str) -> str:
+    with suppress(*_DAMAGE), tarfile.open(archive) as tar:
+        (image,) = json.load(tar.extractfile("manifest.json") or io.BytesIO())
+        if tag in image["RepoTags"] and (config := tar.extractfile(image["Config"])):
+            return f"sha256:{hashlib.sha256(config.read()).hexdigest()}"
+    return ""
+
+
 def local_base(network: Network, refresh: bool = False, engine: Engine | None = None) -> str | None:
     """Load the base into the engine, and return `docker-image://TAG`. None if it cannot be made here.
 
@@ -58,7 +86,7 @@ def local_base(network: Network, refresh: bool = False, engine: Engine | None = 
     if not debian.usable():
         return None
     engine = engine or connect()
-    archive = paths.state_dir() / "base" / "slim.tar"
+    archive = _stored_archive()
     with debian.locked(archive.parent):
         tag = None if refresh else archived_tag(archive)
         if tag and _lacks_security_fixes(archive):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_images import ui
 from vllm_images.engine import Engine
+from vllm_images.image_file import base_key
 from vllm_tools.common.model.lock import read_lock
 from vllm_tools.spec.debian import wanted_packages
 from vllm_tools.spec.errors import ToolError
@@ -102,6 +103,9 @@ class Folder:
         lacking += [f"Debian's {name}" for name in debian if name not in held.get("debian_packages", [])]
         if request.image_file and not self._holds(request.image_file.lock / held["release"]):
             lacking.append(f"the present {request.image_file.lock}")
+        locked_base = base_key.pinned(request.image_file) if request.image_file else None
+        if locked_base and locked_base.partition("@")[2] != held.get("base_image", "").partition("@")[2]:
+            lacking.append(f"the base {locked_base}")
         if request.flashinfer_kernels:
             lacking.append("FlashInfer's kernels")
         if (model := request.model) and not model.folder:

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
 
-from vllm_images import gpus, offline, paths
+from vllm_images import base, gpus, offline, paths
 from vllm_images import model as models
 from vllm_images.build import contexts as staged
 from vllm_images.build.request import DEVICES, Request, bad_option, dockerfile_default
 from vllm_images.build.sources import choose_sources
 from vllm_images.credentials import redact, split_login
 from vllm_images.engine import ARCH_NAMES, is_remote
+from vllm_images.image_file import repository
 from vllm_images.image_file.check import held_releases, stale
 from vllm_images.network import Network, require_http, url_login
 from vllm_tools.common.kernels import EXTENSIONS, native_isa
@@ -73,6 +74,21 @@ class Recipe:
         return [name for name, optional in listed.items() if optional and name not in held]
 
     @property
+    def _base_labels(self) -> dict[str, str]:
+        default = dockerfile_default(self.request.device, "BASE_IMAGE")
+        named, archive = self.arguments.get("BASE_IMAGE", ""), None
+        if folder := self.request.offline:
+            named, archive = offline.Folder(folder).manifest.get("base_image", ""), folder / offline.BASE
+        loaded = self.contexts.get("base", "").removeprefix("docker-image://")
+        known = base.labels(named if "@" in named else loaded or named or default, archive)
+        # Labels are inherited, and a company's base has its own repository and its own base in these.
+        inherited = (base.DIGEST_LABEL, repository.SOURCE, repository.REVISION)
+        is_bare = named in ("", default) or named.startswith(f"{base.REPOSITORY}:")
+        return dict.fromkeys(() if is_bare else inherited, "") | {
+            name: text for name, text in known.items() if text
+        }
+
+    @property
     def labels(self) -> dict[str, str]:
         """Those that a Dockerfile cannot work out from its arguments."""
         patches = sorted(Path(self.contexts["patches"]).iterdir()) if self.request.patches else []
@@ -88,7 +104,9 @@ class Recipe:
                 need for each in overrides.values() for need in each["ranges"]
             ),
         }
-        return {name: value for name, value in labels.items() if value} | self.request.labels
+        return (
+            self._base_labels | {name: value for name, value in labels.items() if value} | self.request.labels
+        )
 
 
 def _tag_word(model: str) -> str:
@@ -252,6 +270,7 @@ def make_recipe(
     choices = choose(arguments | {"DEVICE": device, "TARGETARCH": arch}, locks, wheelhouse)
 
     arguments |= _passed_on() | {f"IMAGE_ENV_{name}": value for name, value in request.variables.items()}
+    arguments["BASE_IMAGE"] = request.base or arguments["BASE_IMAGE"]
     if request.model:
         arguments |= models.build_arguments(request.model)
     if not request.offline:

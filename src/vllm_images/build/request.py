@@ -57,6 +57,8 @@ class Request:
     image_file: ImageFile | None = None
     """image_file.apply fills in this field, and those after it."""
     variables: dict[str, str] = field(default_factory=dict)
+    base: str = ""
+    """NAME@DIGEST, if the image file has locked one and BASE_IMAGE names no mirror of it."""
     dockerfile: Path | None = None
     additions_folder: Path | None = None
     model: Model | None = None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_images.build.request import Request, dockerfile
-from vllm_images.image_file import files, model_table
+from vllm_images.image_file import base_key, files, model_table, repository
 from vllm_images.image_file.check import current_record, stale
 from vllm_images.image_file.model import FLAGS, ImageFile
 from vllm_images.image_file.wanted import read_wanted
@@ -65,7 +65,8 @@ def apply(request: Request, file: ImageFile | None) -> Request:
         extras=file.listed("extras"),
         patches=file.files("patches") + request.patches,
         apt=file.listed("apt") + request.apt,
-        labels=file.table("labels") | request.labels,
+        labels=repository.labels(file) | file.table("labels") | request.labels,
+        base=base_key.for_build(file),
         variables=variables,
         dockerfile=_dockerfile_with_variables(request.device, list(variables)) if variables else None,
         wheelhouse=files.context({path.name: path for path in wheels.values()})

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_images import ui
-from vllm_images.image_file import model_table
+from vllm_images.image_file import base_key, model_table
 from vllm_images.image_file.model import ImageFile
 from vllm_images.image_file.wanted import Wanted, read_wanted
 from vllm_tools.common.model.lock import NAME as MODEL_NAME
@@ -90,6 +90,8 @@ def current_record(wanted: Wanted, device: str) -> dict[str, Any]:
         cause = f"has no lock {f'of vLLM {file.release} ' if file.release else ''}for {device}"
         raise stale(file, cause if file.lock.exists() else "is missing", device)
     _check_model(file)
+    if base_key.pinned(file) is None:
+        raise stale(file, "is out of date: it has no digest for `base`")
     stamp = wanted.stamp()
     records = {}
     for folder in held:

@@ -15,7 +15,7 @@ from typing import Any
 from packaging.version import Version
 
 from vllm_images import ui
-from vllm_images.image_file import carry, check, files, metadata, model_table, packages, repair
+from vllm_images.image_file import base_key, carry, check, files, metadata, model_table, packages, repair
 from vllm_images.image_file import stock as stocks
 from vllm_images.image_file.model import ImageFile
 from vllm_images.image_file.solve import Problem
@@ -265,6 +265,7 @@ def lock_file(
         )
         if check.MODEL_LOCK in texts:
             texts[check.MODEL_DIGEST] = check.model_digest(texts[check.MODEL_LOCK]) + "\n"
+        texts |= base_key.lock_texts(file, upgrade_all, partial(locker.summary.note, "base"))
         for name in check.devices(file):
             texts |= _as_it_is(file, name) if device not in (None, name) else {}
         for release in {path.partition("/")[0] for path in texts}:
@@ -282,4 +283,6 @@ def lock_file(
 
 
 def _is_ours(folder: Path) -> bool:
-    return folder.is_dir() and (folder.name[0].isdigit() or folder.name == model_table.FOLDER)
+    return folder.is_dir() and (
+        folder.name[0].isdigit() or folder.name in (base_key.FOLDER, model_table.FOLDER)
+    )

@@ -48,6 +48,7 @@ KEYS: dict[str, tuple[Any, str]] = {
     "device": (_one_of(DEVICES), "The device that the image is for."),
     "release": (_Text, "A vLLM release, or latest. Without it, the release in the lock stays."),
     "platform": (_one_of(PLATFORMS), "The platform that the lock is for."),
+    "base": (_Text, "A Debian 13 image to build on. The lock fixes its digest."),
     "tag": (_Tags, "One name or a list, for vllm-openai."),
     "extras": (_Texts, "The names of extras, such as audio."),
     "packages": (_Texts, "Requirements, and the paths or URLs of wheels, sdists and project folders."),
