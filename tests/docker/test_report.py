@@ -67,7 +67,13 @@ def test_the_report_agrees_with_the_image(engine, containers, image, tmp_path, c
     assert sum(int(fact(c, "size")) for c in python) == pytest.approx(truth["site_bytes"], rel=0.03)
     pins = [words for words in truth["lock"] if words and not words[0].startswith("#")]
     single = {words[1].removeprefix("--hash=sha256:") for words in pins if len(words) == 2}
-    assert {digest["content"] for c in components for digest in c.get("hashes", [])} == single
+    assert {c["hashes"][0]["content"] for c in python} == single
+    assert all(c["hashes"] for c in components if c.get("purl", "").startswith("pkg:pypi/"))
+    assert all(c["licenses"] for c in debian)
+    assert any(
+        c.get("purl", "").startswith("pkg:cargo/") and fact(c, "bundled-in") == "tokenizers"
+        for c in components
+    )
     assert next(c for c in python if c["name"] == "vllm")["licenses"] == [{"license": {"id": "Apache-2.0"}}]
 
     shown = capsys.readouterr().out

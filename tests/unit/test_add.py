@@ -275,7 +275,17 @@ def test_every_hash_of_an_entry_counts(image, wheels, tmp_path):
     digests = [sha256(wheels / "leaf-1.0-py3-none-any.whl"), "1" * 64, "2" * 64, "3" * 64]
     (file := tmp_path / "compiled.txt").write_text(" \\\n    --hash=sha256:".join(["leaf==1.0", *digests]))
     assert image.add(files=[file]) == {"leaf": "1.0"}
-    assert Pin("leaf", "1.0", tuple(sorted(digests)), file="added.txt") in read_image_lock(image.lock)
+    assert Pin("leaf", "1.0", (digests[0],), file="added.txt") in read_image_lock(image.lock)
+
+
+def test_of_several_files_the_installed_one_is_locked(image, tmp_path, monkeypatch):
+    tags = ("py3-none-any", f"py3-none-linux_{os.uname().machine}", "py3-none-win_amd64")
+    files = [make_wheel(tmp_path / "index", "many", "1", {"many.py": f"# {tag}"}, tag=tag) for tag in tags]
+    with serve_index(tmp_path / "index") as url:
+        monkeypatch.setenv("UV_DEFAULT_INDEX", url)
+        image.add("many")
+    assert Pin("many", "1", (sha256(files[1]),), file="added.txt") in read_image_lock(image.lock)
+    assert (image.site / "many.py").read_text() == f"# {tags[1]}"
 
 
 @pytest.mark.parametrize("entry", ["leaf", "{wheel}", "leaf @ {url}", "plugin\n-c limits.txt"])

@@ -10,12 +10,14 @@ from vllm_images.paths import CONTEXT
 from vllm_tools.common.kernels import native_isa
 from vllm_tools.plan.choices import choose
 from vllm_tools.plan.expected import expected_contents
+from vllm_tools.plan.origins import origins
 from vllm_tools.plan.pins import read_release
 from vllm_tools.plan.slices import later_slice, runtime_slices
 from vllm_tools.plan.wheelhouse import read_wheelhouse
 from vllm_tools.spec.devices import IMAGE_TARGETS
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import read_lock
+from vllm_tools.spec.wheels import sha256
 
 LOCKS = CONTEXT / "requirements"
 HOSTS = {"TORCH_INDEX": "https://torch.example.com/cpu"}
@@ -239,6 +241,15 @@ def test_a_wheel_of_another_vllm_needs_its_own_label(plan, tmp_path):
     with pytest.raises(ToolError, match=r"Fix: set VLLM_VERSION=0\.36\.0\.dev1$"):
         plan(CUDA | {"VLLM_VERSION": "0.35.0"})
     assert plan(CUDA | {"VLLM_VERSION": "0.36.0.dev1"}).vllm_version == "0.36.0.dev1+mine"
+
+
+def test_the_plan_names_the_lock_files_in_use_and_the_private_wheels(plan, tmp_path):
+    for name in ("acme", "aiohttp"):
+        make_wheel(tmp_path, name, "9")
+    made = origins(plan(PYPI | {"EXTRAS": "ray"}), "vllm-openai")
+    names = ("0.33.0/cpu-pypi/extra-ray.txt", "0.33.0/cpu-pypi/runtime.txt", "0.33.0/release.json")
+    assert made["lock"] == {name: sha256(LOCKS / name) for name in names}
+    assert made["private"] == ["acme"]
 
 
 def test_each_target_expects_its_own_packages_and_never_the_generic_triton(plan):

@@ -12,7 +12,7 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
 from support.scripted_docker import scripted_docker
-from vllm_images.report import attestations, collect, page, report, sbom, terminal, treemap
+from vllm_images.report import collect, page, report, sbom, terminal, treemap
 from vllm_images.report.inventory import assemble, take_inventory
 from vllm_tools.spec.errors import ToolError
 
@@ -40,7 +40,7 @@ FILES = {
     "proc/kcore": "x" * 99,
     "opt/vllm-images/lock/a.txt": (
         f"# locked\nfoo-bar==1.0+cpu --hash=sha256:{ONE}\nmany==2 --hash=sha256:{ONE} --hash=sha256:{TWO}\n"
-        f"inner==3 --hash=sha256:{ONE}\n"
+        f"inner==3 --hash=sha256:{TWO}\n"
     ),
     f"{SITE}/foo_bar-1.0+cpu.dist-info/METADATA": (
         "Name: Foo_Bar\nVersion: 1.0+cpu\nLicense-Expression: MIT OR Apache-2.0\n"
@@ -97,10 +97,9 @@ def test_each_byte_is_counted_once_for_its_owner(inventory):
     assert "inner" not in [item.name for item in inventory.of_kind("python")]
 
 
-def test_without_sizes_only_installed_packages_are_listed(root):
-    listed = {each["name"] for each in collect.collect(str(root), sizes=False)["packages"]}
-    assert {"Foo_Bar", "foo-bar", "many", "libstdc++6"} <= listed
-    assert "inner" not in listed
+def test_without_sizes_the_same_packages_are_listed(root):
+    quick, whole = (collect.collect(str(root), sizes)["packages"] for sizes in (False, True))
+    assert quick == [each | {"size": 0} for each in whole]
 
 
 def test_layers_are_oldest_first_without_arguments_or_logins(inventory):
@@ -126,7 +125,7 @@ def test_the_sbom_passes_the_schema_and_says_what_is_known(inventory):
     assert components["debian"]["type"] == "operating-system"
     assert {"damaged", "/", "inner"} <= components.keys()
     hashes = {name: component["hashes"] for name, component in components.items() if "hashes" in component}
-    assert hashes == {"Foo_Bar": [{"alg": "SHA-256", "content": ONE}]}
+    assert hashes == {name: [{"alg": "SHA-256", "content": ONE}] for name in ("Foo_Bar", "inner")}
     assert components["Foo_Bar"]["licenses"] == [{"expression": "MIT OR Apache-2.0"}]
     assert components["foo-bar"]["licenses"] == [{"license": {"id": "MIT"}}]
     assert components["many"]["licenses"] == [{"license": {"name": "BSD License"}}]
@@ -192,11 +191,13 @@ class FakeEngine:
 NOT_FOUND = (127, "", "executable file not found in $PATH")
 
 
-def test_report_tries_the_next_interpreter_and_writes_both_files(found, tmp_path):
+def test_report_tries_the_next_interpreter_and_writes_its_files(found, tmp_path):
     engine = FakeEngine((2, "", "Unknown option: -I"), (0, json.dumps(found), ""))
     report(engine, "example.com:5000/a/b:1", tmp_path / "new folder")
     written = sorted(path.name for path in (tmp_path / "new folder").iterdir())
-    assert written == ["example.com-5000-a-b-1.cdx.json", "example.com-5000-a-b-1.html"]
+    assert written == [
+        f"example.com-5000-a-b-1.{ending}" for ending in ("cdx.json", "html", "provenance.json")
+    ]
     *_, last_run = (call for call in engine.calls if call[0] == "run")
     assert {"--network=none", "--read-only", "--pull=never", "--entrypoint=python"} <= set(last_run)
 
@@ -267,20 +268,3 @@ def test_the_sbom_names_the_source_package_for_trivy(inventory):
         each["name"].removeprefix("aquasecurity:trivy:"): each["value"] for each in package["properties"]
     }
     assert (properties["SrcName"], properties["SrcVersion"]) == ("gcc-14", "14.2")
-
-
-def test_the_provenance_names_the_patches_and_the_models_commit(found, tmp_path):
-    config = {"Env": [f"IMAGE_MODEL=acme/tiny@{'c' * 40}"], "Labels": {"vllm-images.device": "cpu"}}
-    record = json.dumps({"patches": [{"name": "001-fix.patch", "sha256": TWO}]})
-    answers = {
-        "image inspect": [{"Id": ONE, "Config": config}],
-        "history": HISTORY[0],
-        "run": found | {"record": record, "models": {"/opt/model": {"sha256": ONE}}},
-    }
-    made = attestations(scripted_docker(tmp_path, answers), "a")
-    assert made["cyclonedx"]["bomFormat"] == "CycloneDX"
-    inputs = {
-        each["name"]: each for each in made["slsaprovenance1"]["buildDefinition"]["resolvedDependencies"]
-    }
-    assert inputs["patches/001-fix.patch"]["digest"] == {"sha256": TWO}
-    assert inputs["model"]["uri"] == f"pkg:huggingface/acme/tiny@{'c' * 40}"

@@ -14,7 +14,7 @@ from vllm_tools.spec.errors import ToolError
 
 def attestations(engine: Engine, image: str) -> dict[str, dict[str, Any]]:
     """The predicate for each of cosign's types, made from the image alone."""
-    inventory = take_inventory(engine, image)
+    inventory = take_inventory(engine, image, sizes=False)
     return {
         "cyclonedx": json.loads(sbom.render(inventory)),
         "slsaprovenance1": provenance.predicate(inventory),
@@ -22,15 +22,20 @@ def attestations(engine: Engine, image: str) -> dict[str, dict[str, Any]]:
 
 
 def report(engine: Engine, image: str, output_dir: Path) -> None:
-    """Print the size tables, and write `<image>.html` and `<image>.cdx.json` into `output_dir`."""
+    """Print the size tables, and write the page, the SBOM and the provenance into `output_dir`."""
     with ui.step(f"Reading {image}"):
         inventory = take_inventory(engine, image)
     stem = re.sub(r"[^\w.-]+", "-", image)[:200]
-    files = {output_dir / f"{stem}.html": page.render, output_dir / f"{stem}.cdx.json": sbom.render}
-    for path, render in files.items():
+    texts = {
+        "html": page.render(inventory),
+        "cdx.json": sbom.render(inventory),
+        "provenance.json": json.dumps(provenance.predicate(inventory), indent=2) + "\n",
+    }
+    files = {output_dir / f"{stem}.{ending}": text for ending, text in texts.items()}
+    for path, text in files.items():
         try:
             output_dir.mkdir(parents=True, exist_ok=True)
-            path.write_text(render(inventory), encoding="utf-8")
+            path.write_text(text, encoding="utf-8")
         except OSError as error:
             raise ToolError(
                 f"Cannot write {path}: {error.strerror}.", "Give --output a folder that you can write to."

@@ -13,16 +13,28 @@ import os
 import re
 import sys
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from email.message import Message
 from email.parser import HeaderParser
 from functools import lru_cache
 from glob import escape, glob
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    Owners = dict[str, dict[str, Any]]
 
 NOT_THE_IMAGE = ("proc", "sys", "dev")
 BYTECODE = re.compile(r"/__pycache__/([^/.]+)\.[^/]*pyc$")
+METADATA = re.compile(r"\.dist-info/METADATA$|-packages/[^/]+\.egg-info(/PKG-INFO)?$")
 LOOSE_FOLDER_DEPTH = 3
+# Licences that their own heading names beyond doubt.
+HEADINGS = {
+    r"Apache License,? Version 2\.0": "Apache-2.0",
+    r"(The )?MIT License": "MIT",
+    r"BSD 3-Clause License": "BSD-3-Clause",
+    r"BSD 2-Clause License": "BSD-2-Clause",
+}
 
 
 def read(path: str) -> str:
@@ -36,10 +48,7 @@ def headers(text: str) -> Message:
     return HeaderParser().parsestr(text)
 
 
-def file_sizes(root: str) -> dict[str, int]:
-    """Every regular file's size. A file with several hard links is counted once."""
-    sizes = {}
-    linked = set()
+def regular_files(root: str) -> Iterator[os.DirEntry[str]]:
     skipped = {os.path.join(root, name) for name in NOT_THE_IMAGE}
     folders = [root]
     while folders:
@@ -48,25 +57,20 @@ def file_sizes(root: str) -> dict[str, int]:
                 if entry.is_dir(follow_symlinks=False) and entry.path not in skipped:
                     folders.append(entry.path)
                 elif entry.is_file(follow_symlinks=False):
-                    status = entry.stat()
-                    identity = (status.st_dev, status.st_ino)
-                    sizes[entry.path] = 0 if identity in linked else status.st_size
-                    if status.st_nlink > 1:
-                        linked.add(identity)
+                    yield entry
+
+
+def file_sizes(root: str) -> dict[str, int]:
+    """A file with several hard links is counted once."""
+    sizes = {}
+    linked = set()
+    for entry in regular_files(root):
+        status = entry.stat()
+        identity = (status.st_dev, status.st_ino)
+        sizes[entry.path] = 0 if identity in linked else status.st_size
+        if status.st_nlink > 1:
+            linked.add(identity)
     return sizes
-
-
-def metadata_files(root: str) -> dict[str, int]:
-    """Only the files that name the installed Python packages. No folder inside a package is entered."""
-    found = []
-    for folder, subfolders, _ in os.walk(root):
-        if folder.endswith(("/site-packages", "/dist-packages")):
-            for pattern in ("*.dist-info/METADATA", "*.egg-info/PKG-INFO", "*.egg-info"):
-                found += glob(os.path.join(escape(folder), pattern))
-            subfolders.clear()
-        elif folder == root:
-            subfolders[:] = set(subfolders) - set(NOT_THE_IMAGE)
-    return dict.fromkeys(filter(os.path.isfile, found), 0)
 
 
 @lru_cache(maxsize=None)  # noqa: UP033 (functools.cache needs Python 3.9)
@@ -80,42 +84,77 @@ def real_file(path: str) -> str:
     return os.path.join(real_folder(folder), name)
 
 
-def python_licences(metadata: Message) -> list[str]:
+def claim(owners: Owners, folder: str, names: Iterable[str], package: dict[str, Any], sizes: bool) -> None:
+    """Without `sizes` only the metadata's owners are kept, so that memory does not grow with the image."""
+    for name in names:
+        if sizes or name.endswith(("METADATA", "PKG-INFO", ".egg-info")):
+            owners.setdefault(real_file(os.path.join(folder, name)), package)
+
+
+def headed_licence(text: str) -> str:
+    start = " ".join(text[:500].split()).lstrip("# ")
+    return next((name for heading, name in HEADINGS.items() if re.match(heading, start, re.IGNORECASE)), "")
+
+
+def licence_files(folder: str) -> list[str]:
+    """A text that has no known heading is pointed to, and not guessed at."""
+    paths = glob(f"{escape(folder)}/*") + glob(f"{escape(folder)}/licenses/*")
+    named = (path for path in paths if re.match("LICEN[CS]E|COPYING", os.path.basename(path).upper()))
+    return sorted({headed_licence(text) or f"See {path}" for path in named if (text := read(path))})
+
+
+def python_licences(metadata: Message, info: str) -> list[str]:
     if expression := metadata.get("License-Expression"):
         return [expression]
-    field = metadata.get("License", "").strip()
-    if 0 < len(field) <= 100 and "\n" not in field and field != "UNKNOWN":  # often it is the whole text
+    field = metadata.get("License", "").strip().replace("UNKNOWN", "")
+    if 0 < len(field) <= 100 and "\n" not in field:  # often it is the whole text
         return [field]
     classifiers = (line for line in metadata.get_all("Classifier", []) if line.startswith("License ::"))
-    return sorted({line.split("::")[-1].strip() for line in classifiers} - {"OSI Approved"})
+    if named := sorted({line.split("::")[-1].strip() for line in classifiers} - {"OSI Approved"}):
+        return named
+    if known := headed_licence(field):
+        return [known]
+    return licence_files(info) or ([f"See {info}"] if field or metadata.get("License-File") else [])
 
 
-def python_packages(files: dict[str, int], owners: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
-    is_metadata = re.compile(r"\.dist-info/METADATA$|-packages/[^/]+\.egg-info(/PKG-INFO)?$").search
+def python_packages(files: dict[str, int], owners: Owners, sizes: bool) -> list[dict[str, Any]]:
     packages = []
     # Outer packages first, so that one which bundles another owns its files.
-    for path in sorted(filter(is_metadata, files), key=lambda path: (path.count("/"), path)):
+    for path in sorted(filter(METADATA.search, files), key=lambda path: (path.count("/"), path)):
         info = path if path.endswith(".egg-info") else os.path.dirname(path)
         location = os.path.dirname(info)
         metadata = headers(read(path))
+        owner = owners.get(path, {})
         package = {
             "kind": "python",
             "name": metadata.get("Name") or os.path.basename(info).split("-")[0] or "unnamed",
             "version": metadata.get("Version", ""),
-            "licences": python_licences(metadata),
+            "licences": python_licences(metadata, info),
             "location": location,
-            "bundled_in": owners[path]["name"] if path in owners else "",
+            "bundled_in": owner.get("name", ""),
+            "from_debian": owner.get("kind") == "debian",
+            "direct": os.path.isfile(f"{info}/direct_url.json"),
+            "private": any(line.startswith("Private ::") for line in metadata.get_all("Classifier", [])),
+            "sboms": {os.path.basename(each): read(each) for each in sorted(glob(f"{escape(info)}/sboms/*"))},
             "size": 0,
         }
         packages.append(package)
-        record = read(f"{info}/RECORD") if f"{info}/RECORD" in files else ""
         with suppress(csv.Error, ValueError):
-            for row in filter(None, csv.reader(record.splitlines())):
-                owners.setdefault(real_file(os.path.join(location, row[0])), package)
+            rows = filter(None, csv.reader(read(f"{info}/RECORD").splitlines()))
+            claim(owners, location, (row[0] for row in rows), package, sizes)
     return packages
 
 
-def debian_packages(root: str, owners: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+def debian_licences(path: str) -> list[str]:
+    """A copyright file in free form may have more licences than those that it takes from common-licenses."""
+    notice = read(path)
+    if named := re.findall(r"^License:[ \t]*(\S.*?)[ \t]*$", notice, re.MULTILINE):
+        return sorted(set(named))
+    common = re.findall(r"/usr/share/common-licenses/([\w.-]*\w)", notice)
+    return [*sorted(set(common)), f"See {path}"] if notice else []
+
+
+def debian_packages(root: str, owners: Owners, sizes: bool) -> list[dict[str, Any]]:
     packages = []
     database = os.path.join(root, "var/lib/dpkg")
     for paragraph in read(f"{database}/status").split("\n\n"):
@@ -123,12 +162,11 @@ def debian_packages(root: str, owners: dict[str, dict[str, Any]]) -> list[dict[s
         if fields.get("Status", "not-installed").endswith(("not-installed", "config-files")):
             continue
         name, arch = fields.get("Package", "unnamed"), fields.get("Architecture", "")
-        notice = read(os.path.join(root, "usr/share/doc", name, "copyright"))
         package = {
             "kind": "debian",
             "name": name,
             "version": fields.get("Version", ""),
-            "licences": sorted(set(re.findall(r"^License:[ \t]*(\S.*?)[ \t]*$", notice, re.MULTILINE))),
+            "licences": debian_licences(os.path.join(root, "usr/share/doc", name, "copyright")),
             "arch": arch,
             "source": fields.get("Source", "").split(" ")[0],
             "source_version": fields.get("Source", "").partition(" (")[2].rstrip(")"),
@@ -136,25 +174,35 @@ def debian_packages(root: str, owners: dict[str, dict[str, Any]]) -> list[dict[s
         }
         packages.append(package)
         listing = read(f"{database}/info/{name}:{arch}.list") or read(f"{database}/info/{name}.list")
-        for path in listing.splitlines():
-            owners.setdefault(real_file(os.path.join(root, path.lstrip("/"))), package)
+        claim(owners, root, (path.lstrip("/") for path in listing.splitlines()), package, sizes)
     return packages
 
 
-def model_folders(root: str) -> dict[str, dict[str, str]]:
+def file_hash(path: str) -> str:
+    if not os.path.isfile(path):
+        return ""
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def model_folders(root: str) -> dict[str, dict[str, Any]]:
     """The build has hashed the weights, so none is read."""
-    found = {}
-    for folder in ("opt/model",):
-        if sums := read(os.path.join(root, folder, "SHA256SUMS")):
-            found[f"/{folder}"] = {"sha256": hashlib.sha256(sums.encode()).hexdigest()}
-    return found
+    folders = [os.path.join(root, "opt/model"), *glob(os.path.join(escape(root), "opt/adapters/*"))]
+    return {
+        folder: {"sha256": digest, "licences": licence_files(folder)}
+        for folder in folders
+        if (digest := file_hash(f"{folder}/SHA256SUMS"))
+    }
 
 
 def collect(root: str, sizes: bool = True) -> dict[str, Any]:
     """The sizes take most of the time."""
-    files = file_sizes(root) if sizes else metadata_files(root)
-    owners: dict[str, dict[str, Any]] = {}
-    packages = python_packages(files, owners) + debian_packages(root, owners)
+    files = file_sizes(root) if sizes else {e.path: 0 for e in regular_files(root) if METADATA.search(e.path)}
+    owners: Owners = {}
+    packages = debian_packages(root, owners, sizes) + python_packages(files, owners, sizes)
     loose: Counter[str] = Counter()
     for path, size in files.items():
         # Bytecode is often not listed; it belongs to whoever owns its source.
@@ -174,7 +222,10 @@ def collect(root: str, sizes: bool = True) -> dict[str, Any]:
         "distro_version": release.get("VERSION_ID", ""),
         "locks": {os.path.basename(path)[: -len(".txt")]: read(path) for path in locks},
         "record": read(os.path.join(root, "opt/vllm-images/image.json")),
+        "plan": read(os.path.join(root, "opt/vllm-images/plan.json")),
+        "uv": file_hash(os.path.join(root, "usr/local/bin/uv")),
         "models": model_folders(root),
+        "adapters": read(os.path.join(root, "opt/adapters/adapters.json")),
     }
 
 

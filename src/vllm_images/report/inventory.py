@@ -4,13 +4,14 @@ import hashlib
 import json
 import re
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
-from packaging.utils import canonicalize_name
+from packaging.utils import canonicalize_name, canonicalize_version
 
 from vllm_images import image_python
 from vllm_images.credentials import redact
@@ -18,12 +19,14 @@ from vllm_images.engine import Engine, container_name, require_image
 from vllm_images.report import collect
 from vllm_images.report.models import HeldModel, held
 from vllm_images.ui import printable
+from vllm_tools.common import UV
 from vllm_tools.spec import requirements
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.secrets import hide_settings
 
 KINDS = {"python": "Python packages", "debian": "Debian packages", "loose": "Files in no package"}
 LOCKED_ENVIRONMENT = "/opt/venv/"
+_UV_LICENCE = "MIT OR Apache-2.0"
 # Root with one capability, so that it can read every folder and change nothing.
 SANDBOX = (
     *("--read-only", "--user=0", "--cap-drop=ALL", "--cap-add=DAC_OVERRIDE", "--log-driver=none"),
@@ -34,6 +37,8 @@ MAKES_A_LAYER = re.compile(r"(RUN|COPY|ADD|WORKDIR)\b.*|/bin/sh -c (?!#\(nop\)).
 # `RUN |2 NAME=value NAME=value /bin/sh -c `: build arguments may be private, and they bury the command.
 SHELL_PREFIX = re.compile(r"(?:RUN )?(?:\|\d+ .*?)?\S*\b(?:ba)?sh (?:\S+ )*?-\w*c (#\(nop\) )?")
 ARGUMENTS_PREFIX = re.compile(r"^RUN \|\d+ (?:\w+=\S* )*")
+
+Locks = dict[str, dict[str, tuple[str, frozenset[str]]]]
 
 
 @dataclass(frozen=True)
@@ -56,9 +61,16 @@ class Item:
     bundled_in: str = ""
     arch: str = ""
     source: str = ""
-    sha256: str = ""
+    digest: str = ""
+    """ALGORITHM:HEX of the file that was installed, which for a bundled package is the one that brought it."""
     source_version: str = ""
     """Empty, like `source`, where it is the package's own."""
+    from_debian: bool = False
+    """A Python package that is part of the Debian package in `bundled_in`."""
+    private: bool = False
+    """It is not the PyPI project of its name."""
+    sboms: dict[str, str] = field(default_factory=dict)
+    """The text of each SBOM that its wheel has."""
 
 
 @dataclass(frozen=True)
@@ -72,13 +84,17 @@ class Inventory:
     """Every layer, oldest first."""
     items: list[Item]
     """Largest first."""
-    locks: dict[str, dict[str, tuple[str, frozenset[str]]]]
+    locks: Locks
     """For each install step of our Dockerfiles, the version and the hashes of each package that it installed."""
     patches: dict[str, str]
     has_python: bool = True
     receipts: dict[str, str] = field(default_factory=dict)
     """The SHA-256 of each install step's file."""
+    lock_files: dict[str, str] = field(default_factory=dict)
+    """The SHA-256 of each file of the lock that the build read. An older image does not say."""
     models: list[HeldModel] = field(default_factory=list)
+    programs: list[Item] = field(default_factory=list)
+    """What was taken out of a wheel that is not installed."""
 
     @property
     def layers(self) -> list[Layer]:
@@ -171,27 +187,52 @@ def layers_of(history: list[dict[str, str]], digests: list[str]) -> list[Layer]:
     ]
 
 
-def assemble(
-    image: str, details: dict[str, Any], history: list[dict[str, str]], found: dict[str, Any]
-) -> Inventory:
-    locks = {name: _pins(text) for name, text in found["locks"].items()}
+def _with_origins(packages: list[dict[str, Any]], locks: Locks, plan: dict[str, Any]) -> Iterator[Item]:
     # With several hashes, a lock does not say which file was installed.
-    hashes = {
-        (name, version): digest
+    digests = {
+        (name, canonicalize_version(version)): digest if ":" in digest else f"sha256:{digest}"
         for pins in locks.values()
-        for name, (version, digests) in pins.items()
-        for digest in digests
-        if len(digests) == 1 and len(digest) == 64
+        for name, (version, hashes) in pins.items()
+        for digest in hashes
+        if len(hashes) == 1 and re.fullmatch(r"(sha384:.{32}|sha512:.{64})?[0-9a-f]{64}", digest)
     }
-    items = [Item("loose", printable(folder), size) for folder, size in found["loose"].items() if size]
-    for package in found["packages"]:
+    by_name: dict[str, str] = {}  # The collector lists a package before those that it bundles.
+    for package in packages:
         fields: dict[str, Any] = {
             key: printable(value) if isinstance(value, str) else value for key, value in package.items()
         }
         fields["licences"] = [printable(licence) for licence in package["licences"]]
-        if package.get("location", "").startswith(LOCKED_ENVIRONMENT) and not package["bundled_in"]:
-            fields["sha256"] = hashes.get((canonicalize_name(package["name"]), package["version"]), "")
-        items.append(Item(**fields))
+        name, direct = canonicalize_name(package["name"]), fields.pop("direct", False)
+        is_locked = package.get("location", "").startswith(LOCKED_ENVIRONMENT)
+        if is_locked and package["bundled_in"]:
+            fields["digest"] = by_name.get(package["bundled_in"], "")
+        elif is_locked:
+            digest = digests.get((name, canonicalize_version(package["version"])), "")
+            fields["digest"] = by_name[package["name"]] = digest
+            # Other projects install public packages from files, and so `direct` tells only in an image of ours.
+            added_from_file = direct and plan and name not in plan.get("packages", ())
+            fields["private"] = bool(
+                fields.get("private") or name in plan.get("private", ()) or added_from_file
+            )
+        yield Item(**fields)
+
+
+def assemble(
+    image: str, details: dict[str, Any], history: list[dict[str, str]], found: dict[str, Any]
+) -> Inventory:
+    locks = {name: _pins(text) for name, text in found["locks"].items()}
+    plan = _plan(found.get("plan", ""))
+    items = [Item("loose", printable(folder), size) for folder, size in found["loose"].items() if size]
+    items += _with_origins(found["packages"], locks, plan)
+    uv = Item(
+        "python",
+        "uv",
+        0,
+        plan.get("uv", ""),
+        [_UV_LICENCE],
+        str(UV.parent),
+        digest=f"sha256:{found.get('uv')}",
+    )
     items.sort(key=lambda item: (-item.size, item.name))
     layers = layers_of(history, details.get("RootFS", {}).get("Layers") or [])
     return Inventory(
@@ -203,8 +244,12 @@ def assemble(
         items=items,
         locks=locks,
         patches=_patches(found["record"]),
-        receipts={name: hashlib.sha256(text.encode()).hexdigest() for name, text in found["locks"].items()},
-        models=held(details, found.get("models", {})),
+        receipts={
+            f"{name}.txt": hashlib.sha256(text.encode()).hexdigest() for name, text in found["locks"].items()
+        },
+        lock_files=plan.get("lock", {}),
+        models=held(details, found.get("models", {}), found.get("adapters", "")),
+        programs=[uv] if uv.version and found.get("uv") else [],
     )
 
 
@@ -219,6 +264,12 @@ def _pins(lock: str) -> dict[str, tuple[str, frozenset[str]]]:
     with suppress(ToolError):  # The gate reports a damaged lock. The inventory goes without it.
         entries = requirements.read({"lock": lock.encode()}, "lock")
         return {entry.name: (entry.pinned or "", entry.hashes) for entry in entries}
+    return {}
+
+
+def _plan(plan_json: str) -> dict[str, Any]:
+    with suppress(ValueError, TypeError):  # The gate reports a damaged one.
+        return dict(json.loads(plan_json))
     return {}
 
 

@@ -12,6 +12,7 @@ from vllm_tools.plan.downloads import Download, add_wheels, write_install
 from vllm_tools.plan.expected import expected_contents
 from vllm_tools.plan.gpus import flashinfer_targets
 from vllm_tools.plan.model import model_input
+from vllm_tools.plan.origins import origins
 from vllm_tools.plan.slices import Groups, later_slice, runtime_slices, vllm_slices
 from vllm_tools.plan.steps import REQUIREMENTS, copy_tools, write_json, write_step
 from vllm_tools.plan.yours import write_yours
@@ -121,4 +122,4 @@ def main(device: str) -> None:
     for target, contents in expected_contents(choices, runtime, debian).items():
         if target == "vllm-openai" and choices.arguments["MODEL"]:
             contents["paths"] = [*contents["paths"], MODEL_FOLDER]
-        write_json(PLAN / f"{target}.json", contents)
+        write_json(PLAN / f"{target}.json", contents | origins(choices, target))

@@ -10,7 +10,7 @@ from importlib.metadata import Distribution
 from pathlib import Path
 from typing import NamedTuple
 
-from vllm_tools.image.install import request
+from vllm_tools.image.install import pylock, request
 from vllm_tools.image.install.add import record
 from vllm_tools.image.install.guard import Target
 from vllm_tools.image.install.guard.uv_command import Command, image_uv, with_options
@@ -143,16 +143,25 @@ class _Addition:
             fix = f"choose one that they allow; or pass --override, and name the version of {' and '.join(names)}"
         return ToolError(f"{cause}\n{quoted(said)}".rstrip(), fix)
 
+    def chosen_files(self, compiling: list[str]) -> set[str]:
+        """The hash of each package's file for this machine. uv does not say afterwards which file it took."""
+        result = self.guard.uv([*compiling[:2], "--format=pylock.toml", *compiling[2:]])
+        locked = [] if result.returncode else pylock.read(result.stdout, Path("pylock.toml"), Path.cwd())
+        return {digest for each in locked for digest in re.findall(r"--hash=sha256:(\w+)", each.line)}
+
     def install(self, versions: dict[str, str]) -> dict[str, list[str]]:
         """Gives the hashes of each package. Those in the user's files count instead of the index's."""
         guard = self.guard
         guard.excluded |= self.versions.keys() - versions.keys()
         pins = [f"{name}=={version}" for name, version in versions.items() if version != "unknown"]
         sources = [guard.write("new.txt", [*self.asked.requirements, *pins]), *self.files]
-        result = guard.uv(["pip", "compile", "--generate-hashes", *guard.settings, "--", *map(str, sources)])
+        compiling = ["pip", "compile", "--generate-hashes", *guard.settings, "--", *map(str, sources)]
+        result = guard.uv(compiling)
         if result.returncode:
             raise self.refusal([], result.stderr)
         found = {each.name: each for each in request.read(guard.write("hashed.txt", [result.stdout]))}
+        several = any(len(each.hashes) > 1 for each in (*found.values(), *self.wanted))
+        chosen = self.chosen_files(compiling) if several else set()
         hashes, lines = {}, []
         for name in versions:
             given = [entry.hashes for entry in self.wanted if entry.name == name and entry.hashes]
@@ -166,6 +175,7 @@ class _Addition:
                     f"the entries for {name} have no hash in common",
                     "keep one of them, or give them markers that exclude each other",
                 )
+            digests = [each for each in digests if each.removeprefix("sha256:") in chosen] or digests
             hashes[name] = [digest.removeprefix("sha256:") for digest in digests]
             lines.append(" --hash=".join([each.text, *digests]))
         # The user's files stay in the command for their index options. The last entry's hashes count.
