@@ -191,6 +191,14 @@ def test_the_provenance_names_each_input(attest):
     }
 
 
+def test_another_projects_image_is_not_claimed(attest):
+    made = (attest(labels)["slsaprovenance1"] for labels in ({"vllm-images.version": "1"}, {}))
+    assert [each["runDetails"]["builder"] for each in made] == [
+        {"id": "urn:vllm-images:builder", "version": {"vllm-images": "1"}},
+        {"id": "urn:vllm-images:unknown-builder"},
+    ]
+
+
 def test_no_secret_local_path_or_uncommitted_state_is_passed_on(attest):
     labels = {
         base.NAME_LABEL: "me:hunter2@example.com/debian",

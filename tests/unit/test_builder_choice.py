@@ -69,7 +69,9 @@ def test_only_a_cpu_build_from_pypi_gets_the_pypi_tag():
 def test_a_base_in_the_engine_is_named_so_that_no_registry_is_asked():
     local = replace(planned(refresh=True), contexts={"base": "docker-image://local:1"})
     command = buildx.arguments(local, "vllm-openai", buildx.Builder())
-    assert [word for word in command if "base" in word.lower()] == ["--build-arg=BASE_IMAGE=local:1"]
+    assert [word for word in command if "base" in word.lower() and "--label" not in word] == [
+        "--build-arg=BASE_IMAGE=local:1"
+    ]
     assert "--pull" not in command
     assert "--pull" in printed("--refresh")
 

@@ -178,7 +178,7 @@ class FakeEngine:
         self.calls = []
 
     def inspect_image(self, name):
-        return {"Id": "sha256:" + ONE, "Architecture": "arm64"} if name != "absent" else None
+        return {"Id": "sha256:" + ONE, "Architecture": "arm64", "Config": {}} if name != "absent" else None
 
     def run(self, *args, **options):
         self.calls.append(args)

@@ -11,7 +11,7 @@ from vllm_images.report.inventory import Inventory
 from vllm_tools.spec.options import OPTIONS
 
 BUILD_TYPE = "urn:vllm-images:build:1"
-BUILDER = "urn:vllm-images:builder"
+BUILDER, UNKNOWN_BUILDER = "urn:vllm-images:builder", "urn:vllm-images:unknown-builder"
 # Only labels that the build itself sets are repeated. A user's own, like a model's arguments, may name anything.
 _SETTINGS = (
     *(f"vllm-images.{name}" for name in ("device", "target", "modified", "warmed-on")),
@@ -51,13 +51,13 @@ def _inputs(inventory: Inventory) -> Iterator[dict[str, Any]]:
 def predicate(inventory: Inventory) -> dict[str, Any]:
     labels = labels_of(inventory.details)
     settings = {name.removeprefix("vllm-images."): labels[name] for name in _SETTINGS if labels.get(name)}
+    version = labels.get("vllm-images.version")
+    builder = {"id": BUILDER, "version": {"vllm-images": version}} if version else {"id": UNKNOWN_BUILDER}
     return {
         "buildDefinition": {
             "buildType": BUILD_TYPE,
             "externalParameters": settings,
             "resolvedDependencies": [*_from_labels(labels), *_inputs(inventory)],
         },
-        "runDetails": {
-            "builder": {"id": BUILDER, "version": {"vllm-images": labels.get("vllm-images.version", "")}},
-        },
+        "runDetails": {"builder": builder},
     }

@@ -89,7 +89,7 @@ def _wheel_contents(
     """
     contents, unread = {}, []
     for item, wheel in packages:
-        parts = {}
+        parts: dict[str, wheel_sbom.Part] = {}
         for file, text in item.sboms.items():
             if (listed := wheel_sbom.read(text, item.name)) is None:
                 unread.append(f"The SBOM {printable(file)} of {item.name} is not CycloneDX or SPDX in JSON.")
