@@ -40,8 +40,21 @@ def test_the_container_toolkit_and_gke_find_what_they_look_for(client, any_image
     variables = dict(entry.split("=", 1) for entry in client.images.get(any_image).attrs["Config"]["Env"])
     assert variables["NVIDIA_VISIBLE_DEVICES"] == "all"
     assert variables["NVIDIA_DRIVER_CAPABILITIES"] == "compute,utility"
+    # Without this, the toolkit would refuse every driver that is older than CUDA_VERSION.
+    assert variables["NVIDIA_REQUIRE_CUDA"] == "cuda>=1.0"
     assert variables["LD_LIBRARY_PATH"].split(":")[0] == FOLDER
     assert "/usr/local/nvidia/bin" in variables["PATH"].split(":")
+
+
+def test_steps_for_nvidias_base_image_find_the_toolkits_folders(containers, image):
+    script = """
+        cd /usr/local/cuda/targets/*-linux
+        touch lib/libextra.so
+        test -e /usr/local/cuda/lib64/libextra.so -a -e include/cuda.h
+        nvcc --version | grep "release ${CUDA_VERSION%.*},"
+    """
+    result = shell(containers, image, script, user="0")
+    assert result.code == 0, result.output
 
 
 def test_the_driver_is_found_in_gkes_folder(containers, with_driver):

@@ -16,7 +16,6 @@ from uv import find_uv_bin
 from support.wheels import make_wheel
 from vllm_images.paths import CONTEXT
 from vllm_tools.image.install.guard import Target, setup
-from vllm_tools.image.install.protection import installed_versions
 
 
 def make_wheels(folder, packages):
@@ -89,7 +88,7 @@ class GuardedRoot:
         return subprocess.run(command, env=self.environment | (env or {}), **options)
 
     def versions(self):
-        return installed_versions(self.site)
+        return Target(self.root).versions
 
     def files(self):
         """Each installed package's files, with what would show that one was written again."""

@@ -42,6 +42,14 @@ def key(tmp_path, monkeypatch):
     return lambda *first: code_key.compute([str(tmp_path / name) for name in (*first, "app", "site")], system)
 
 
+def test_an_editable_install_in_an_environment_on_top_counts(key, tmp_path):
+    origin = {"url": (tmp_path / "other").as_uri(), "dir_info": {"editable": True}}
+    write(tmp_path, {"top/other-1.0.dist-info/direct_url.json": json.dumps(origin), "other/other.py": "1"})
+    before = key("top")
+    write(tmp_path, {"other/other.py": "2"})
+    assert key("top") != before
+
+
 @pytest.mark.parametrize("name", [*FILES, "site/new.pth", "site/new-1.0.dist-info/RECORD", "status"])
 def test_an_edit_of_the_same_size_and_time_and_a_removal_each_give_another_key(key, tmp_path, name):
     before = key()

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from packaging.version import Version
 from typer.main import get_command
 
 from support.dockerfiles import assigned, global_arguments, instructions, stages
@@ -16,8 +17,10 @@ from vllm_tools.plan.steps import imported_files
 from vllm_tools.spec import options
 from vllm_tools.spec.devices import DEVICES, IMAGE_TARGETS, RELEASE, RELEASE_WITHOUT_TRITON_CPU, VARIANTS
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.gpus import CUDA
 from vllm_tools.spec.options import options_of, settle
 from vllm_tools.spec.platform import MACHINES
+from vllm_tools.spec.requirements import read_lock
 from vllm_tools.spec.version import VERSION
 
 devices = pytest.mark.parametrize("device", DEVICES)
@@ -67,6 +70,15 @@ def test_each_target_has_the_declared_labels_and_ends_with_the_gate(device, targ
         stage[-1]
         == f'RUN --network=none vllm-gate --device {device} --target {target} --vllm "$VLLM_VERSION"'
     )
+
+
+def test_cuda_version_is_that_of_every_lock():
+    version = assigned("ENV", stages("cuda")["runtime"])["CUDA_VERSION"]
+    locks = CONTEXT.glob("requirements/*/cuda/runtime.txt")
+    assert {Version(read_lock(lock, "x86_64")["cuda-toolkit"].version) for lock in locks} == {
+        Version(version)
+    }
+    assert Version(version).release[:2] == CUDA
 
 
 @devices

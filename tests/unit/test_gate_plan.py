@@ -78,6 +78,13 @@ def test_a_label_that_is_not_true_is_a_fault(image, version, labels, said):
     assert faults(plan.check_build(image({"vllm": version}), labels)) == {"labels": [said]}
 
 
+@pytest.mark.parametrize(("said", "warns"), [("13.0.3", False), ("13.0.2", True), ("13.2.0", True)])
+def test_cuda_version_is_checked_against_the_toolkit(image, monkeypatch, said, warns):
+    monkeypatch.setenv("CUDA_VERSION", said)
+    findings = plan.check_build(image({"vllm": "1.0+cpu", "cuda-toolkit": "13.0.3.0"}), LABELS)
+    assert [finding.check for finding in findings if finding.status == "warning"] == ["cuda"] * warns
+
+
 def test_a_missing_debian_package_or_path_is_a_fault(image):
     environment = image({"vllm": "1.0+cpu"}, debian=["g++", "git"], paths=["/no/such/nvcc"])
     assert faults(plan.check_build(environment, LABELS)) == {"system": ["Debian's git", "/no/such/nvcc"]}

@@ -14,6 +14,7 @@ import pytest
 from support.guarded import GuardedRoot, make_wheels, pip_wheel
 from support.index import serve_index
 from support.wheels import make_wheel
+from vllm_tools.image.install.guard import Target
 from vllm_tools.image.verify.gate import files
 from vllm_tools.image.verify.gate.environment import Environment
 from vllm_tools.spec.requirements import read_image_lock
@@ -301,6 +302,77 @@ def test_another_virtual_environment_is_not_guarded(uv, image, tmp_path):
     assert len(list(tmp_path.glob("lib/*/site-packages/*.dist-info"))) == 3
 
 
+@pytest.fixture
+def on_top(image, tmp_path):
+    """Its .pth file stands for the one that an image has in the system's Python."""
+    folder = tmp_path / "on top"
+    venv.create(folder, system_site_packages=True, symlinks=True)
+    target = Target(image.root, folder)
+    (target.site / "image.pth").write_text(f"import site; site.addsitedir({str(image.site)!r})\n")
+    return target
+
+
+def installer_on_top(image, on_top, name):
+    python = on_top.on_top / "bin/python"
+    command = [python, "-m", "pip"] if name == "pip" else ["uv", "pip"]
+
+    def run(*arguments, **variables):
+        before = image.files()
+        result = image.run(*command, *arguments, env={"VIRTUAL_ENV": str(on_top.on_top)} | variables)
+        assert image.files() == before
+        return result.returncode, sorted(info.stem for info in on_top.site.glob("*.dist-info")), result.stderr
+
+    return run
+
+
+@pytest.mark.parametrize("name", [pytest.param("pip", marks=pytest.mark.slow), "uv"])
+def test_an_environment_on_top_gets_only_what_the_image_lacks(image, on_top, name):
+    run = installer_on_top(image, on_top, name)
+    status, installed, said = run("install", "flexible", "vllm[audio]", "xgrammar==2.0")
+    assert (status, installed) == (0, ["flexible-1.0", "leaf-1.0", "xgrammar-2.0"]), said
+    assert "vllm-add" not in said
+    status, after, said = run("install", "app")
+    assert (status, after, "replace torch" in said) == (1, installed, True), said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["pip", "uv"])
+def test_an_environment_on_top_follows_the_images_rules(image, on_top, wheels, tmp_path, name):
+    run = installer_on_top(image, on_top, name)
+    for wanted in ("triton", "torch==3.0", wheels / "torch-2.0-py3-none-any.whl"):
+        assert run("install", wanted)[:2] == (1, [])
+    (tmp_path / "lock.txt").write_text(pinned(wheels, "leaf", "1.0") + pinned(wheels, "numpy", "1.0"))
+    assert run("install", "--require-hashes", "-r", tmp_path / "lock.txt")[:2] == (0, ["leaf-1.0"])
+    status, installed, _ = run("install", "-U", "--force-reinstall", "flexible", "chat", "numpy<3")
+    assert (status, installed) == (0, ["chat-1.0", "flexible-1.0", "leaf-1.0", "numpy-2.0"])
+    assert "torch-3.0" in run("install", "torch==3.0", UNPROTECT="torch")[1]
+    assert run("uninstall", "-y", "torch")[:2] == (0, installed)
+
+
+@pytest.mark.slow
+def test_uv_keeps_vllms_ranges_on_top_and_syncs_nothing_there(image, on_top, tmp_path):
+    run = installer_on_top(image, on_top, "uv")
+    status, installed, said = run("install", "numpy==3.0")
+    assert (status, installed, "vLLM needs numpy<3" in said) == (1, [], True)
+    assert run("install", "numpy>1")[:2] == (0, ["numpy-2.0"])
+    (tmp_path / "pyproject.toml").write_text('[project]\nname = "mine"\nversion = "1"\n')
+    on_top.on_top.rename(tmp_path / ".venv")
+    assert f"--python={tmp_path}/.venv" in Installer(image, "uv").refusal(verb="sync", cwd=tmp_path)
+
+
+def test_vllms_environment_cannot_be_made_again(image, tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[project]\nname = "mine"\nversion = "1"\n')
+    uv, python = Installer(image, "uv"), Installer(image, image.venv / "bin/python", "-m")
+    uv.refusal("--clear", "opt/venv", verb="venv")
+    uv.refusal("--clear", "--force", image.venv.parent, verb="venv")
+    uv.refusal(
+        verb="venv", cwd=tmp_path, env={"UV_VENV_CLEAR": "1", "UV_PROJECT_ENVIRONMENT": str(image.venv)}
+    )
+    python.refusal("--clear", "--without-pip", image.venv, verb="venv")
+    uv.changes("--clear", "--python", sys.executable, verb="venv", cwd=tmp_path)
+    python.changes("--clear", "--without-pip", tmp_path / ".venv", verb="venv")
+
+
 def test_system_means_vllms_environment(uv, image):
     assert uv.changes("--system", "--break-system-packages", "leaf") == {"leaf": "1.0"}
     assert uv.changes("-qU", "xgrammar", "numpy<2", env={"UV_SYSTEM_PYTHON": "1"}) == {"xgrammar": "2.0"}
@@ -435,6 +507,23 @@ def test_a_project_is_exported_and_not_synced_into_the_environment(uv, image, tm
     assert uv.changes("-r", "-", input=exported.stdout, cwd=tmp_path) == {"leaf": "1.0"}
     assert image.run("uv", "sync", "--python", sys.executable, cwd=tmp_path).returncode == 0
     assert list(tmp_path.glob(".venv/lib/*/site-packages/leaf"))
+
+
+@pytest.mark.slow
+def test_the_advised_export_installs_a_lock_with_other_versions(image, tmp_path):
+    project = '[project]\nname = "mine"\nversion = "1"\nrequires-python = ">=3.11"\n'
+    (tmp_path / "pyproject.toml").write_text(project + 'dependencies = ["leaf", "numpy", "torch", "vllm"]\n')
+    assert image.run("uv", "lock", "--python", sys.executable, cwd=tmp_path).returncode == 0
+    said = Installer(image, "uv").refusal("--active", verb="sync", cwd=tmp_path)
+    export, install = (shlex.split(part) for part in re.search(r"`(uv export.*?)`", said)[1].split("|"))
+    exported = image.run(*export, cwd=tmp_path, env={"UV_PYTHON": sys.executable})
+    assert exported.returncode == 0, exported.stderr
+    assert Installer(image, *install[:2]).changes(*install[3:], input=exported.stdout) == {"leaf": "1.0"}
+
+
+def test_one_refusal_names_the_pins_outside_vllms_ranges_too(uv):
+    said = uv.refusal("-r", "-", input="torch==3.0\nnumpy==3.0\nxgrammar==2.0\n")
+    assert "--drop=numpy --drop=torch`" in said
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Writes the last layer into /out: our tools, pip, image.json, vLLM's examples and the files of tools/rootfs."""
+"""Writes the last layer into /out: our tools and hooks, pip, image.json, vLLM's examples and tools/rootfs."""
 
 import json
 import os
@@ -8,18 +8,17 @@ from pathlib import Path
 from vllm_tools.common import SHIPPED
 from vllm_tools.common.bytecode import compile_files
 from vllm_tools.common.record import SITE
+from vllm_tools.image.install import system_python
 from vllm_tools.image.install.guard import setup
 from vllm_tools.image.start import key_middleware
+from vllm_tools.image.start.system import EXAMPLES
 from vllm_tools.spec.facts import IMAGE_JSON
 from vllm_tools.spec.platform import PYTHON_VERSION
 from vllm_tools.steps import OUT, STEP
 
 SOURCE = Path("/source")
 MODEL_INFOS = Path("/model-infos")
-# Where the official images have vLLM's chat templates and scripts.
-EXAMPLES = Path("/vllm-workspace/examples")
-# fastsafetensors and tilelang open this by its bare name. The rest of its folder stays off the loader's path.
-CUDA_RUNTIME = Path("/usr/local/cuda/lib64/libcudart.so")
+CUDA_HOME = Path("/usr/local/cuda")
 
 
 def _out(path: Path | str) -> Path:
@@ -34,13 +33,22 @@ def _copy(source: Path | str, target: Path | str) -> None:
     Path(target).chmod(0o755 if content.startswith(b"#!") else 0o644)
 
 
+def _link_cuda(arch: str) -> None:
+    # fastsafetensors and tilelang open this by its bare name. The rest of its folder stays off the loader's path.
+    _out("/usr/lib/libcudart.so").symlink_to(CUDA_HOME / "lib64/libcudart.so")
+    # NVIDIA's toolkit keeps its files here, and calls an Arm server "sbsa".
+    target = CUDA_HOME / f"targets/{arch.replace('aarch64', 'sbsa')}-linux"
+    _out(target / "include").symlink_to("../../include")
+    _out(target / "lib").symlink_to("../../lib64")
+
+
 def main() -> None:
     home = IMAGE_JSON.parent
     folders = {
         STEP / "rootfs": Path("/"),
         STEP / "bin": home / "bin",
         **{STEP / name: home / name for name in SHIPPED},
-        SOURCE / "examples": EXAMPLES,
+        SOURCE / "examples": Path(EXAMPLES),
     }
     if MODEL_INFOS.is_dir():
         folders[MODEL_INFOS] = home / "modelinfos"
@@ -56,11 +64,12 @@ def main() -> None:
         home / "vllm_tools/image/start/sitecustomize.py"
     )
     _out(SITE / f"{key_middleware.MODULE}.py").symlink_to(home / "vllm_tools/image/start/key_middleware.py")
-    if CUDA_RUNTIME.exists():
-        _out(Path("/usr/lib", CUDA_RUNTIME.name)).symlink_to(CUDA_RUNTIME)
+    if facts["device"] == "cuda":
+        _link_cuda(facts["arch"])
     _out("/workspace").chmod(0o775)
     # The wheelhouse may have brought a pip already.
     (setup.add_hook if any(SITE.glob("pip-*.dist-info")) else setup.install)(OUT)
+    system_python.install(OUT)
     compile_files(_out(home).rglob("*.py"))
     # A reproducible build resets only recent times, so the checkout's own must not stay.
     for path in (OUT, *OUT.rglob("*")):

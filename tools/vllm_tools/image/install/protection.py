@@ -16,12 +16,10 @@ from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.facts import Facts, normalise
 
 STRIP_PINS = Path(__file__).parents[3] / "strip_pins.py"
-
-
-def installed_versions(site: Path) -> dict[str, str]:
-    """The format of installed packages puts the name and the version in the folder's name."""
-    folders = (info.stem.partition("-") for info in site.glob("*.dist-info"))
-    return {normalise(name): version for name, _, version in folders}
+ON_TOP = (
+    "make an environment in a writable folder with `python3 -m venv --system-site-packages FOLDER`, "
+    "install with FOLDER/bin/pip, and start the server with VIRTUAL_ENV=FOLDER"
+)
 
 
 def note(message: str) -> None:
@@ -34,7 +32,7 @@ def require_writable(site: Path, command: str) -> None:
     if os.geteuid() == 0:
         raise ToolError(
             f"{command} cannot change {site}, because the file system is read-only",
-            advise("install-read-only"),
+            f"{advise('install-read-only')}; or {ON_TOP}",
         )
     raise not_root(command)
 
@@ -42,7 +40,7 @@ def require_writable(site: Path, command: str) -> None:
 def not_root(command: str) -> ToolError:
     return ToolError(
         f"{command} must run as root to change vLLM's environment, and this is user {os.geteuid()}",
-        advise("install"),
+        f"{advise('install')}; or {ON_TOP}",
     )
 
 
@@ -115,7 +113,8 @@ class Protection:
         lines = ["nothing was changed, because the request affects a protected package"]
         for name in names:
             change = f"{verb} {name} {self.installed[name]}" if name in self.installed else f"add {name}"
-            lines.append(f"  it would {change}: {protected.reason(name, self.facts)}")
+            reason = protected.reason(name, self.facts) or "vLLM's own range excludes that version"
+            lines.append(f"  it would {change}: {reason}")
         fixes = [instead or "leave it out of the request, or choose versions that fit the image"]
         if self.facts.device == "cpu" and "triton" in names and "triton" not in self.installed:
             fixes.append("build the image with triton-cpu: `vllm-images build --wheelhouse DIR`")

@@ -10,7 +10,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 
@@ -33,7 +33,7 @@ def variables(environ: Mapping[str, str], key: str) -> dict[str, str]:
     return moved
 
 
-def enter(path: Iterable[str], program: str = "") -> None:
+def enter(path: Sequence[str], program: str = "") -> None:
     """Point this process and its children at the caches of the code on this import path."""
     system = System()
     key = code_key.compute(path, system, program)

@@ -11,21 +11,20 @@ import os
 import sys
 import sysconfig
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from urllib.parse import unquote
 
 from vllm_tools.image.start.caches import CACHE
 from vllm_tools.image.start.commands import TOOLS
-from vllm_tools.image.start.system import VENV, System, within
+from vllm_tools.image.start.system import EXAMPLES, SITE, VENV, System, within
 
 # Its name sorts before the packages, so a copy of the whole environment makes them newer than this file.
 RECORD = f"{VENV}/.code-digests.json"
-SITE = sysconfig.get_path("platlib")
 # It lists Debian's packages, among them Python and the compiler.
 _DEBIAN = "/var/lib/dpkg/status"
 # Whether these are on the import path depends only on how the server was started.
-_NOT_CODE = (TOOLS, f"{VENV}/bin", "/vllm-workspace/examples", CACHE, "/dev", "/proc", "/sys")
+_NOT_CODE = (TOOLS, f"{VENV}/bin", EXAMPLES, CACHE, "/dev", "/proc", "/sys")
 # A library's build ID is in its first bytes. A larger file of another kind is data, such as weights.
 _HEAD, _LARGEST = 1 << 16, 1 << 24
 # Outside a package, the search ends after this many levels with no module, so a folder of data costs little.
@@ -98,9 +97,9 @@ class _Reader:
             self.found[path] = digest
         return digest
 
-    def key(self, path: Iterable[str]) -> str:
+    def key(self, path: Sequence[str]) -> str:
         digests = []
-        for root in dict.fromkeys(map(os.path.realpath, [*path, *_editable_projects(), _DEBIAN])):
+        for root in dict.fromkeys(map(os.path.realpath, [*path, *_editable_projects(path), _DEBIAN])):
             if os.path.isfile(root):
                 digests.append(file_digest(root))
             elif root not in _NOT_CODE:
@@ -113,21 +112,22 @@ def _may_hold_code(name: str, whole: bool) -> bool:
     return name != "__pycache__" and not name.startswith(".") and (whole or importable)
 
 
-def _editable_projects() -> Iterable[str]:
+def _editable_projects(folders: Iterable[str]) -> Iterable[str]:
     """An editable install may be found by an import hook, and so be on no import path."""
-    for path in sorted(glob.glob(f"{glob.escape(SITE)}/*.dist-info/direct_url.json")):
+    patterns = (f"{glob.escape(folder)}/*.dist-info/direct_url.json" for folder in folders)
+    for path in sorted(path for pattern in patterns for path in glob.glob(pattern)):
         with suppress(OSError, ValueError, KeyError), open(path, "rb") as file:
             origin = json.load(file)
             if origin["dir_info"]["editable"]:
                 yield unquote(origin["url"].removeprefix("file://"))
 
 
-def compute(path: Iterable[str], system: System, program: str = "") -> str:
+def compute(path: Sequence[str], system: System, program: str = "") -> str:
     """The key for this import path. `program` is code that is in no file, as with `python -c`."""
     return _digest([_Reader(system).key(path), program])
 
 
-def record(path: Iterable[str], system: System) -> None:
+def record(path: Sequence[str], system: System) -> None:
     reader = _Reader(system)
     reader.recorded = {}
     reader.key(path)

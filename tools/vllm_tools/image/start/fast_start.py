@@ -1,6 +1,7 @@
 """Turns a server's command into the one that starts it fast, if FAST_START asks for that."""
 
 import math
+import sys
 from collections.abc import Mapping
 
 from vllm_tools.image.start import commands
@@ -39,7 +40,7 @@ def command(normal: list[str], options: Options, environ: Mapping[str, str]) -> 
     if {"W", "X"} & set(letters):
         note("it does not apply to Python with -W or -X, so vLLM starts normally.")
         return normal
-    python = [f"{VENV}/bin/python", *(f"-{letter}" for letter in letters if letter != "m")]
+    python = [sys.executable, *(f"-{letter}" for letter in letters if letter != "m")]
     counts = map(str, processes(options, image.device, environ))
     device = device_name(options, image.device, environ)
     return [*python, PROGRAM, device, *counts, *(["-m"] if "m" in letters else []), program, *words]

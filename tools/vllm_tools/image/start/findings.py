@@ -1,11 +1,10 @@
 """What a start-up check is given, and what it reports."""
 
-import sysconfig
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from vllm_tools.image.start.arguments import Options
-from vllm_tools.image.start.system import System
+from vllm_tools.image.start.system import SITE, System
 from vllm_tools.spec.advice import advise
 from vllm_tools.spec.facts import Facts
 from vllm_tools.spec.findings import Finding
@@ -24,7 +23,7 @@ class Start(NamedTuple):
     uid: int
     model: str = ""
     import_path: tuple[str, ...] = ()  # The folders that the server's Python searches before its own.
-    site: str = sysconfig.get_path("platlib")
+    site: str = SITE
 
     @property
     def hub(self) -> str:

@@ -22,11 +22,12 @@ from vllm_tools.image.start import (
     fast_start,
     image_model,
     init,
+    on_top,
     recovery,
     warm_caches,
 )
 from vllm_tools.image.start.findings import Start, message, problem
-from vllm_tools.image.start.system import VENV, System, switched_on
+from vllm_tools.image.start.system import EXAMPLES, VENV, System, switched_on
 from vllm_tools.spec import facts
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.findings import Finding
@@ -46,10 +47,11 @@ def entrypoint(words: list[str]) -> NoReturn:
     if command[0] == "vllm":
         vllm(command[1:])
     _prepare()
-    # Another virtual environment may hold another vLLM, which the checks know nothing about.
-    is_ours = os.path.dirname(shutil.which(command[0]) or "") == f"{VENV}/bin"
-    if is_ours and (served := commands.python_server(command)) is not None:
-        _serve(command, served)
+    folder = os.path.dirname(os.path.dirname(os.path.abspath(shutil.which(command[0]) or "/")))
+    if (served := commands.python_server(command)) is not None and on_top.has_our_vllm(folder):
+        if folder != VENV:
+            os.environ["VIRTUAL_ENV"] = folder
+        _serve([*(on_top.enter() or command[:1]), *command[1:]], served)
     _run(command)
 
 
@@ -65,15 +67,16 @@ def command_for(words: list[str]) -> list[str]:
 
 
 def vllm(words: list[str]) -> NoReturn:
+    command = [*on_top.enter(), VLLM, *words]
     _prepare()
     if (served := commands.server_arguments(VLLM, words)) is not None:
-        _serve([VLLM, *words], served)
+        _serve(command, served)
     if words[:1] in (["bench"], ["run-batch"]):
-        path = _enter_caches([VLLM, *words])
+        path = _enter_caches(command)
         if start := _start(arguments.Options()):
             slower = [finding._replace(status="warning") for finding in check_storage.model_cache(start)]
             _report([*slower, *check_mounts.misplaced_modules(start._replace(import_path=tuple(path)))])
-    _run([VLLM, *words])
+    _run(command)
 
 
 def _serve(command: list[str], words: list[str]) -> NoReturn:
@@ -83,6 +86,7 @@ def _serve(command: list[str], words: list[str]) -> NoReturn:
         command = api_key.enforce(command, words, os.environ)
     except ToolError as error:  # SKIP_STARTUP_CHECKS does not lift these refusals.
         _refuse(f"{error.cause}.", f"{error.fix}.")
+    command = list(map(_find_example, command))
     options = arguments.parse(words)
     listening = {name: options[name] for name in arguments.LISTENING if name in options}
     os.environ[commands.LAUNCHED] = json.dumps(listening)
@@ -109,6 +113,14 @@ def _serve(command: list[str], words: list[str]) -> NoReturn:
     # The deadline kills only the API server, so it applies where the container's end takes the workers along.
     ends_container = 1 in (os.getpid(), os.getppid())
     sys.exit(init.supervise(command, grace if ends_container else None, crashed))
+
+
+def _find_example(word: str) -> str:
+    """vLLM's docs name files as examples/NAME. A volume can hide that link, and Apptainer starts elsewhere."""
+    found = re.fullmatch(r"(--[\w-]+=)?((?:\./|/workspace/)?examples/(.+))", word)
+    if found and not os.path.lexists(found[2]) and os.path.isfile(ours := f"{EXAMPLES}/{found[3]}"):
+        return (found[1] or "") + ours
+    return word
 
 
 def _enter_caches(command: list[str]) -> list[str]:

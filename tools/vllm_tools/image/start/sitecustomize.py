@@ -56,10 +56,14 @@ def _hook() -> None:
     commands, system = launcher.commands, launcher.system
     if system.switched_on(os.environ.get("SKIP_SITECUSTOMIZE", "")):
         return
-    # The start-up checks describe the image's own vLLM, not one in another virtual environment.
-    unlaunched = sys.prefix == system.VENV and commands.LAUNCHED not in os.environ
-    command = [f"{system.VENV}/bin/python", *sys.orig_argv[1:]]
-    if unlaunched and commands.python_server(command) is not None:
+    folder = system.VENV if sys.prefix == sys.base_prefix else sys.prefix
+    command = [f"{folder}/bin/python", *sys.orig_argv[1:]]
+    unlaunched = system.SITE in sys.path and commands.LAUNCHED not in os.environ
+    if (
+        unlaunched
+        and commands.python_server(command) is not None
+        and _load("on_top").on_top.has_our_vllm(folder)
+    ):
         entrypoint = f"{commands.TOOLS}/bin/vllm-entrypoint"
         os.execv(entrypoint, [entrypoint, *command])
     launcher.caches.configure()

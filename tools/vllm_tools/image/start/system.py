@@ -1,8 +1,12 @@
 """The machine as the container sees it. Every Python start imports this, so it imports little."""
 
 import os
+import sys
 
 VENV = "/opt/venv"
+SITE = f"{VENV}/lib/python3.{sys.version_info.minor}/site-packages"
+# Where the official images have vLLM's chat templates and scripts.
+EXAMPLES = "/vllm-workspace/examples"
 
 
 class System:

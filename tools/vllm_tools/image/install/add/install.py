@@ -63,7 +63,7 @@ class _Addition:
         guard.protection.lifting = "and pass --override"
         guard.inputs += asked.constraints
         guard.share_a_cache(always=True)
-        guard.prepare_install()
+        guard.prepare_install(ranges=[])
         guard.settings += [f"--python={target.venv}/bin/python", f"--config-file={scratch}/uv.toml"]
         guard.settings += [f"--constraints={file.absolute().as_uri()}" for file in asked.constraints]
 
@@ -93,7 +93,7 @@ class _Addition:
         packages += [(f'name = "{asker}"', list(names)) for asker, names in ignored.items()]
         tables = [f"{{ package = {{ {package} }}, dependencies = {names} }}" for package, names in packages]
         self.guard.write("uv.toml", [f"exclude-dependencies = [{', '.join(tables)}]"])
-        self.guard.excluded |= set(mistagged(self.guard.target.site)) - moving
+        self.guard.excluded |= set(mistagged(self.guard.target)) - moving
 
     def plan(self) -> dict[str, str]:
         """The versions to install."""

@@ -16,8 +16,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from vllm_tools.image.install.guard import ROOT_CACHE, Target, make_files_readable, note_unrecorded
-from vllm_tools.image.install.protection import installed_versions, require_writable
+from vllm_tools.image.install.guard import ROOT_CACHE, Target, make_files_readable
+from vllm_tools.image.install.protection import require_writable
 from vllm_tools.image.start.caches import CACHE, IMAGE_HOME
 from vllm_tools.spec import protected
 from vllm_tools.spec.errors import ToolError
@@ -29,10 +29,10 @@ Original = Callable[..., Any]
 def guard(module: ModuleType, command: str, root: str) -> None:
     """Wrap the command's class in a module that pip has just loaded."""
     cls = getattr(module, f"{command.title()}Command")
-    original, target = cls.run, Target(Path(root))
+    original = cls.run
 
     def run(self: Any, options: Any, arguments: list[str]) -> int:
-        if not _changes(target, options):
+        if not (target := _changed(Target(Path(root)), options, command)):
             return int(original(self, options, arguments))
         try:
             with ExitStack() as stack:
@@ -50,19 +50,21 @@ def guard(module: ModuleType, command: str, root: str) -> None:
     cls.run = run
 
 
-def _changes(target: Target, options: Any) -> bool:
+def _changed(image: Target, options: Any, command: str) -> Target | None:
     """pip's own build environments, and a user's --target, lie elsewhere."""
     if getattr(options, "root_path", None) not in (None, "/"):
-        return False
+        return None
     folder = getattr(options, "target_dir", None) or getattr(options, "prefix_path", None)
-    return not folder or target.contains(folder)
+    if folder or command == "uninstall":  # From on top, no package of the image can be removed.
+        return image if image.contains(folder or sys.prefix) else None
+    return image.at(sys.prefix)
 
 
 def _prepare(target: Target, options: Any, command: str) -> None:
     if not getattr(options, "dry_run", False):
         require_writable(target.site, f"pip {command}")
     make_files_readable()
-    # A virtual environment cannot see a user's own site-packages, so pip would refuse --user.
+    # The server does not read a user's own site-packages, so --user means this environment too.
     options.use_user_site = False
     default = getattr(import_module("pip._internal.locations"), "USER_CACHE_DIR", None)
     if os.geteuid() == 0 and options.cache_dir == default and str(default).startswith((CACHE, IMAGE_HOME)):
@@ -210,12 +212,11 @@ class _Guarded:
         return self.protection.refusal(names, "\n".join(sorted(lines)))
 
     def report(self) -> None:
-        before, after = self.protection.installed, installed_versions(self.target.site)
+        before, after = self.protection.installed, self.target.versions
         for asker, name in sorted(self.skipped):
             if after.get(asker) != before.get(asker):
                 self.protection.note_skipped(name, asker)
-        if after != before:
-            note_unrecorded()
+        self.target.note_unrecorded(before)
 
 
 def _askers(requirements: list[Any]) -> str:

@@ -153,43 +153,63 @@ class Command:
         asked_twice = "'--show-settings' cannot be used multiple times" in answer.stderr
         return None if asked_twice or re.search("^Usage: ", answer.stdout, re.MULTILINE) else answer
 
-    def is_for(self, target: Target) -> bool:
-        """Whether this `uv pip` command works on vLLM's environment. In doubt, it does."""
+    def changed(self, image: Target) -> Target | None:
+        """The guarded environment that this `uv pip` command works on. In doubt, it is vLLM's."""
         if not (answer := self._settings()):
-            return False
+            return None
         if answer.returncode:
             cause = answer.stderr.partition("\nUsage: ")[0].removeprefix("error: ").strip()
             raise ToolError(cause, f"see `uv {self.name} --help`", answer.returncode)
         python, *folders = (_setting(answer.stdout, name) for name in ("python", "target", "prefix"))
         if any(folders):
-            return any(target.contains(self.directory / folder) for folder in folders if folder)
+            return image if any(image.contains(self.directory / each) for each in folders if each) else None
         find = ["find", "--no-project", "--no-config", "--no-cache", f"--directory={self.directory}"]
-        found = _ask(image_uv(target), "python", *find, *(["--", python] if python else []))
-        return bool(found.returncode) or target.contains(Path(found.stdout.strip()).parent)
+        found = _ask(image_uv(image), "python", *find, *(["--", python] if python else []))
+        target = image if found.returncode else image.at(Path(found.stdout.strip()).parent.parent)
+        # From on top, no package of the image can be removed.
+        return None if target and target.on_top and self.name == "pip uninstall" else target
 
-    def syncs_into(self, target: Target) -> bool:
-        """Whether this command would make vLLM's environment match a project or a script."""
+    @property
+    def projects(self) -> list[Path]:
+        """The folders that may hold the project or its workspace, the nearest first."""
+        project = self.options.project_value or os.environ.get("UV_PROJECT", "")
+        paths = ((self.directory / word).resolve() for word in (project, *self.operands))
+        folders = dict.fromkeys(folder for path in paths for folder in (path, *path.parents))
+        return [folder for folder in folders if os.path.exists(folder / "pyproject.toml")]
+
+    def project_environments(self) -> list[Path]:
+        return [folder / (os.environ.get("UV_PROJECT_ENVIRONMENT") or ".venv") for folder in self.projects]
+
+    def replaced(self) -> list[Path]:
+        """The folders in which this command may put a new environment in the place of an old one."""
+        if self.name != "venv" or not (answer := self._settings()) or answer.returncode:
+            return []
+        if "allow_existing: true" in answer.stdout:
+            return []
+        path = _setting(answer.stdout, "path", indent=4)
+        return [self.directory / path] if path else self.project_environments() or [self.directory / ".venv"]
+
+    def synced(self, image: Target) -> Target | None:
+        """The guarded environment that this command would make match a project or a script."""
         if self.name not in _SYNCING or not (answer := self._settings()):
-            return False
+            return None
         settings = answer.stdout
+        folders = self.project_environments()
         active = "active: Prefer" in settings or (
             "--active" in self.arguments and "active: Warn" not in settings
         )
-        chosen = (active and os.environ.get("VIRTUAL_ENV")) or os.environ.get("UV_PROJECT_ENVIRONMENT")
-        if not (chosen and target.contains(chosen)):
-            return False
-        paths = [self.directory / word for word in self.operands]
-        if active and ("--script" in self.arguments or any(map(_is_script, paths))):
-            return True
-        paths.append(self.directory / (self.options.project_value or os.environ.get("UV_PROJECT", "")))
-        folders = {folder for path in map(Path.resolve, paths) for folder in (path, *path.parents)}
-        has_project = any(os.path.exists(folder / "pyproject.toml") for folder in folders)
-        return has_project and not _SYNCS_NOTHING.search(settings)
+        if active and (folder := os.environ.get("VIRTUAL_ENV")):
+            if "--script" in self.arguments or any(
+                _is_script(self.directory / word) for word in self.operands
+            ):
+                return image.at(folder)
+            folders = [Path(folder)] if folders else []
+        return None if _SYNCS_NOTHING.search(settings) else next(filter(None, map(image.at, folders)), None)
 
 
-def _setting(settings: str, name: str) -> str | None:
-    """An optional string of a `uv pip` command, which uv prints as Rust does: None, or Some(Target("a"))."""
-    if found := re.search(rf'^ {{8}}{name}: (?:None|(?:\w+\(\s+)+(".*")),$', settings, re.MULTILINE):
+def _setting(settings: str, name: str, indent: int = 8) -> str | None:
+    """An optional string of a command, which uv prints as Rust does: None, or Some(Target("a"))."""
+    if found := re.search(rf'^ {{{indent}}}{name}: (?:None|(?:\w+\(\s+)+(".*")),$', settings, re.MULTILINE):
         with suppress(ValueError):
             return json.loads(found[1] or "null")  # type: ignore[no-any-return]
     raise unreadable(f"uv's setting `{name}`")

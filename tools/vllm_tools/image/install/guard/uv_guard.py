@@ -1,8 +1,9 @@
-"""Runs the real uv. For vLLM's environment it adds constraints and exclusions, and checks a dry run first."""
+"""Runs the real uv. For a guarded environment it adds constraints and exclusions, and checks a dry run first."""
 
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from packaging.version import Version
 from strip_pins import STDIN
 from vllm_tools.common.bytecode import compile_files
 from vllm_tools.image.install import request
-from vllm_tools.image.install.guard import ROOT_CACHE, Target, make_files_readable, note_unrecorded
+from vllm_tools.image.install.guard import ROOT_CACHE, Target, make_files_readable
 from vllm_tools.image.install.guard.uv_command import (
     Command,
     image_uv,
@@ -31,11 +32,13 @@ from vllm_tools.image.install.guard.uv_command import (
     with_options,
     without_quiet,
 )
-from vllm_tools.image.install.protection import installed_versions, require_writable
-from vllm_tools.image.start.caches import IMAGE_HOME
+from vllm_tools.image.install.protection import require_writable
+from vllm_tools.image.start.caches import CACHE, IMAGE_HOME
+from vllm_tools.image.start.system import writable
 from vllm_tools.spec import protected
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.facts import normalise
+from vllm_tools.spec.files import parse_toml
 from vllm_tools.spec.secrets import hide
 
 CHANGING = ("pip install", "pip sync", "pip uninstall")
@@ -44,26 +47,28 @@ READING = ("pip check", "pip freeze", "pip list", "pip show", "pip tree")
 _CLAUSE = r"[=!<>~]=?=?\d[\w.+!*]*(?<!\.)"
 _MENTION = re.compile(rf"([\w.-]+)(?:\[[^]]*\])?(?:\{{[^}}]*\}})?({_CLAUSE}(?:, ?{_CLAUSE})*)")
 
+Ranges = list[tuple[str, SpecifierSet]]
+
 
 def main(arguments: list[str], root: Path) -> int:
     target = Target(root)
-    if os.geteuid() == 0 and os.environ.get("HOME") == IMAGE_HOME and "XDG_CACHE_HOME" not in os.environ:
-        os.environ.setdefault("UV_CACHE_DIR", f"{ROOT_CACHE}/uv")
+    if os.environ.get("HOME") == IMAGE_HOME and "XDG_CACHE_HOME" not in os.environ:
+        if not writable(IMAGE_HOME):
+            os.environ.setdefault("UV_CACHE_DIR", f"{CACHE}/user-{os.geteuid()}/uv")
+        elif os.geteuid() == 0:
+            os.environ.setdefault("UV_CACHE_DIR", f"{ROOT_CACHE}/uv")
     command = Command(next_uv(target), arguments)
     if command.name in (*CHANGING, *READING):
         command.redirect_system(target)
-    if command.syncs_into(target) and "*" not in target.protection().lifted:
-        raise ToolError(
-            f"`uv {command.name}` would make vLLM's environment match the project, protected packages included",
-            "run `uv export | uv pip install -r -`, and `uv run` with --no-sync; "
-            f"or set {protected.SWITCH}=all for this command, which may break vLLM",
-        )
+    target.refuse_clearing("uv venv", *command.replaced())
+    if (synced := command.synced(target)) and "*" not in synced.protection().lifted:
+        raise _sync_refusal(synced, command)
     if command.name not in CHANGING:
         _become(command.uv, command.arguments)
     held = target.protection().held
     status = (
-        _guard(target, command)
-        if command.is_for(target)
+        _guard(chosen, command)
+        if (chosen := command.changed(target))
         else subprocess.call([command.uv, *command.arguments], close_fds=False)
     )
     # A later uv may have a way to choose an environment, or to change one, that nothing above can see.
@@ -73,6 +78,25 @@ def main(arguments: list[str], root: Path) -> int:
             "discard this container, as a failed build does, and name the environment with --python",
         )
     return status
+
+
+def _sync_refusal(target: Target, command: Command) -> ToolError:
+    """The advised export leaves out each locked version that would be refused."""
+    held, ranges, others = target.protection().held, _vllms_ranges(target), set()
+    for project in command.projects:
+        with suppress(OSError, ValueError, LookupError, TypeError):  # `uv export` reports what is wrong.
+            for each in parse_toml((project / "uv.lock").read_text(encoding="utf-8-sig"))["package"]:
+                name, version = each["name"], each.get("version", "")
+                if not _fits(held.get(name, ""), f"=={version}") or _excludes(ranges, name, version):
+                    others.add(name)
+    export = ["uv", "export", *(f"--no-emit-package={name}" for name in sorted(others))]
+    install = ["uv", "pip", "install", f"--python={target.on_top or target.venv}", "-r", "-"]
+    return ToolError(
+        f"`uv {command.name}` would make {target.on_top or target.venv} match the project, "
+        "protected packages included",
+        f"to keep the image's versions, run `{shlex.join(export)} | {shlex.join(install)}`, and `uv run` with "
+        f"--no-sync; or set {protected.SWITCH}=all for this command, which may break vLLM",
+    )
 
 
 def _guard(target: Target, command: Command) -> int:
@@ -100,6 +124,21 @@ def _fits(version: str, specifier: object) -> bool:
     return True
 
 
+def _vllms_ranges(target: Target) -> Ranges:
+    """What vLLM requires of the installed packages, where that is met and not lifted."""
+    protection, vllm = target.protection(), target.infos.get("vllm")
+    return [
+        (name, each.specifier)
+        for name, each in (_needs(Distribution.at(vllm)) if vllm and not protection.lifts("vllm") else ())
+        if name in protection.installed and _fits(protection.installed[name], each.specifier)
+        if not protection.lifts(name)
+    ]
+
+
+def _excludes(ranges: Ranges, name: str, version: str) -> bool:
+    return any(name == each and not _fits(version, allowed) for each, allowed in ranges)
+
+
 def blamed(said: str, versions: Mapping[str, str]) -> list[str]:
     """The packages of which uv's explanation wants another version."""
     # uv finds "no version" of the installed one when it must take the package from a file or an index.
@@ -117,21 +156,20 @@ def quoted(said: str) -> str:
     )
 
 
-def mistagged(site: Path) -> list[str]:
+def mistagged(target: Target) -> list[str]:
     """The packages whose WHEEL file names another platform by mistake. uv would install each of them again."""
     supported = set(sys_tags())
     names = []
-    for path in site.glob("*.dist-info/WHEEL"):
-        tags = re.findall(
-            r"^Tag: *([^\s-]+-[^\s-]+-[^\s-]+)$", path.read_text(errors="replace"), re.MULTILINE
-        )
+    for name, info in target.infos.items():
+        wheel = (info / "WHEEL").read_text(errors="replace") if (info / "WHEEL").exists() else ""
+        tags = re.findall(r"^Tag: *([^\s-]+-[^\s-]+-[^\s-]+)$", wheel, re.MULTILINE)
         if tags and supported.isdisjoint(tag for text in tags for tag in parse_tag(text)):
-            names.append(normalise(path.parent.name.partition("-")[0]))
+            names.append(name)
     return names
 
 
 class Guarded:
-    """One `uv pip` command on vLLM's environment. A dry run that uv fails raises CalledProcessError."""
+    """One `uv pip` command on a guarded environment. A dry run that uv fails raises CalledProcessError."""
 
     def __init__(self, target: Target, command: Command, scratch: Path, skipping: bool = True) -> None:
         """Without `skipping`, a new package must do with the protected ones that the image has."""
@@ -141,7 +179,9 @@ class Guarded:
         self.skipped.update(self.protection.raised)
         self.excluded = set(self.skipped if skipping else ())
         self.settings: list[str] = []
+        self.view: list[str] = []  # The options that show a dry run other installed packages.
         self.warnings: list[str] = []
+        self.ordinary: list[tuple[str, str, str]] = []  # The files' other entries, as in `in_the_way`.
         names = [*command.options.files, *(command.operands if command.name == "pip sync" else [])]
         self.files = {name: self.path(name) for name in names}
         self.inputs = [*self.files.values(), *map(self.path, command.options.constraints)]
@@ -154,13 +194,15 @@ class Guarded:
         if "*" not in self.protection.lifted:
             self.share_a_cache()
             if self.command.name == "pip install":
-                self.prepare_install()
-            self.keep_vllms_ranges(self.plan())
+                self.prepare_install(_vllms_ranges(self.target))
+            if self.target.on_top:
+                self.plan_on_top()
+            else:
+                self.keep_vllms_ranges(self.plan())
         before = set(_identities(self.target.site))
         status = self.uv(with_options(self.command.arguments, *self.settings), capture=False).returncode
         self.finish([info for info, stamp in _identities(self.target.site) if (info, stamp) not in before])
-        if installed_versions(self.target.site) != self.protection.installed:
-            note_unrecorded()
+        self.target.note_unrecorded(self.protection.installed)
         return status
 
     def write(self, name: str, lines: Iterable[str]) -> Path:
@@ -184,7 +226,7 @@ class Guarded:
             self.command.drop(lambda argument: argument in flags)
             os.environ.update(UV_NO_CACHE="0", UV_CACHE_DIR=str(self.scratch / "cache"))
 
-    def prepare_install(self) -> None:
+    def prepare_install(self, ranges: Ranges) -> None:
         options, protection = self.command.options, self.protection
         for wanted in (each for text in self.command.operands for each in request.parse_argument(text)):
             if not protection.guards(name := wanted.name):
@@ -196,11 +238,15 @@ class Guarded:
             elif options.upgrade or options.reinstall:
                 protection.note_kept(name)
         takes_constraints = all(self.read(name) for name in list(self.files))
+        if protection.in_the_way:  # The pins outside vLLM's ranges would be refused next.
+            protection.in_the_way += [
+                pin for pin in self.ordinary if _excludes(ranges, pin[0], pin[1].removeprefix("=="))
+            ]
         protection.refuse_pins()
         if not takes_constraints:
             return
 
-        self.excluded.update(filter(protection.guards, mistagged(self.target.site)))
+        self.excluded.update(filter(protection.guards, mistagged(self.target)))
         held = {name: version for name, version in protection.held.items() if not protection.skips(name)}
         self.write("constraints.txt", (f"{name}=={version}" for name, version in held.items()))
         for option, variable, given in (
@@ -241,13 +287,16 @@ class Guarded:
         with suppress(ToolError):
             entries = request.read(file)
         for wanted in entries:
-            if wanted.constraint or not protection.guards(wanted.name):
+            if wanted.constraint:
                 continue
-            if protection.skips(wanted.name) or protection.keeps_newer(wanted.name, wanted.specifier):
-                protection.note_skipped(wanted.name, name)
+            pin = (wanted.name, str(wanted.specifier), str(self.files[name]))
+            if not protection.guards(wanted.name):
+                self.ordinary.append(pin)
+            elif protection.skips(wanted.name) or protection.keeps_newer(wanted.name, wanted.specifier):
+                protection.note_skipped(wanted.name, "your input" if name == "-" else name)
                 self.excluded.add(wanted.name)
             elif not self.is_installed(wanted):
-                protection.in_the_way.append((wanted.name, str(wanted.specifier), str(self.files[name])))
+                protection.in_the_way.append(pin)
             elif wanted.hashes or (wanted.is_located and wanted.specifier):
                 # The entry names files of the installed version, which may be another build of it.
                 protection.note_kept(wanted.name)
@@ -280,34 +329,50 @@ class Guarded:
             instead = "use `uv pip install -r FILE` without --exact, which leaves them as they are"
         raise protection.refusal(guarded, verb="remove" if removes else "replace", instead=instead)
 
-    def keep_vllms_ranges(self, changes: dict[str, str]) -> None:
-        """uv reads vLLM's requirements only when the request leads to vLLM."""
-        protection, installed = self.protection, self.protection.installed
-        ranges = [
-            (name, each.specifier)
-            for info in self.target.site.glob("vllm-*.dist-info")
-            for name, each in _needs(Distribution.at(info))
-            if name in installed and _fits(installed[name], each.specifier)
-            if not (protection.lifts(name) or protection.lifts("vllm"))
-        ]
+    def plan_on_top(self) -> None:
+        """uv ignores system packages. So plan in a folder that lists the image's too, and exclude those that stay."""
+        target, infos = self.target, self.target.infos
+        site = self.scratch.joinpath("view", *target.site.parts[-3:])
+        for info in infos.values():  # uv follows a link to a file, and not one to a folder.
+            (site / info.name).mkdir(parents=True)
+            for file in info.iterdir():
+                (site / info.name / file.name).symlink_to(file)
+        self.view = [f"--prefix={self.scratch}/view"]
+        changes = self.keep_vllms_ranges(self.plan())
+        self.view = []
+        if not self.settings:
+            return
+        self.excluded |= {name for name in infos.keys() - changes if infos[name].parent != target.site}
+        pins = {name: f"{name}=={version}" for name, version in changes.items() if version != "unknown"}
+        self.write("constraints.txt", [(self.scratch / "constraints.txt").read_text(), *pins.values()])
+        # An excluded package asks for nothing, not even for the extras that the user has named.
+        if lost := pins.keys() - self.plan():
+            self.settings.append(f"--requirements={self.write('lost.txt', (pins[name] for name in lost))}")
+
+    def keep_vllms_ranges(self, changes: dict[str, str]) -> dict[str, str]:
+        """Gives the changes that keep them. uv reads vLLM's requirements only when the request leads to vLLM."""
+        ranges = _vllms_ranges(self.target)
 
         def left(new: dict[str, str]) -> dict[str, SpecifierSet]:
             return {name: allowed for name, allowed in ranges if not _fits(new.get(name, ""), allowed)}
 
         if not (outside := left(changes)):
-            return
+            return changes
         if self.settings:  # Versions within the ranges may satisfy the request too.
             limits = self.write("ranges.txt", (f"{name}{allowed}" for name, allowed in ranges))
             self.settings.append(f"--constraints={limits.as_uri()}")
             with suppress(ToolError, subprocess.CalledProcessError):
-                if not left(self.plan()):
-                    return
+                if not left(within := self.plan()):
+                    return within
         lines = [
             f"  vLLM needs {name}{outside[name]}, and uv would install {changes[name]}" for name in outside
         ]
+        override = (
+            "" if self.target.on_top else "or pass the request to `vllm-add --override`, which records it; "
+        )
         raise ToolError(
             "\n".join(["nothing was changed, because the request leaves vLLM's own ranges", *lines]),
-            "choose versions within them; or pass the request to `vllm-add --override`, which records it; "
+            f"choose versions within them; {override}"
             f"or set {protected.SWITCH}={','.join(outside)} for this command, which may break vLLM",
         )
 
@@ -333,7 +398,9 @@ class Guarded:
             is_value = argument in ("--color", "--output-format")
         output = [] if self.command.name == "pip uninstall" else ["--output-format=json"]
         return self.uv(
-            with_options(arguments, *self.settings, *options, "--dry-run", "--color=never", *output)
+            with_options(
+                arguments, *self.settings, *self.view, *options, "--dry-run", "--color=never", *output
+            )
         )
 
     def finish(self, new: list[Path]) -> None:

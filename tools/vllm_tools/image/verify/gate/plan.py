@@ -1,6 +1,7 @@
 """The image against its plan, which was written before any install step ran, and against its labels."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,7 +80,18 @@ def check_build(environment: Environment, labels: Labels) -> list[Finding]:
     plan = read_plan(environment)
     if not (plan and environment.facts):
         return []
-    return [_labels(environment, labels, plan), _system(plan), _libraries()]
+    return [_labels(environment, labels, plan), _system(plan), _libraries(), *_cuda(environment)]
+
+
+def _cuda(environment: Environment) -> list[Finding]:
+    """ENV cannot read the lock. A warning, so that a lock or a wheelhouse with another CUDA still builds."""
+    said, toolkit = os.environ.get("CUDA_VERSION"), environment.installed.get("cuda-toolkit")
+    if not (said and toolkit) or f"{toolkit.version}.".startswith(f"{said}."):
+        return []
+    summary = f"CUDA_VERSION is {said}, and the image has cuda-toolkit {toolkit.version}"
+    return [
+        Finding("cuda", "warning", summary, fix="set CUDA_VERSION with ENV in a Dockerfile that reads it")
+    ]
 
 
 def _labels(environment: Environment, labels: Labels, plan: dict[str, Any]) -> Finding:
