@@ -25,6 +25,8 @@ jobs:
     permissions:
       contents: read
       packages: write
+      # The job signs as itself, which Sigstore records in a public log. To avoid that, give `publish` a --key.
+      id-token: write
     steps:
       - uses: actions/checkout@v5
         with:
@@ -48,11 +50,13 @@ jobs:
           .venv/bin/vllm-images doctor vllm-openai:cpu --json | tee doctor.json
           grep --quiet 'ran a kernel on cpu' doctor.json
 
-      # Every step is cached by now, so these are the layers that were tested.
+      - if: github.event_name == 'push'
+        uses: sigstore/cosign-installer@v4.1.2
+
       - name: Publish vllm-openai
         if: github.event_name == 'push'
         env:
           TOKEN: ${{ github.token }}
         run: |
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$TOKEN"
-          .venv/bin/vllm-images build --push --tag "ghcr.io/${GITHUB_REPOSITORY_OWNER,,}/vllm-openai:cpu"
+          .venv/bin/vllm-images publish vllm-openai:cpu --tag "ghcr.io/${GITHUB_REPOSITORY_OWNER,,}/vllm-openai:cpu"

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -69,6 +69,18 @@ ModelInclude = Annotated[Words, declared(MODEL, "model_include")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 VllmArgs = Annotated[Words, typer.Argument(metavar="-- VLLM ARGS", help="Arguments for `vllm serve`.")]
 Image = Annotated[str, typer.Argument(metavar="IMAGE", help="An image that the engine has.")]
+ImageOrFile = Annotated[
+    str | None,
+    typer.Argument(metavar="IMAGE", help="An image that the engine has. The default is the image file's."),
+]
+TestModel = Annotated[
+    str | None,
+    Option(metavar="NAME|DIR", help="The model to test with. The default is the image's, or a small one."),
+]
+StartSeconds = Annotated[
+    float, Option(metavar="SECONDS", min=1, help="The time allowed for each server to start.")
+]
+NoServerTest = Annotated[bool, Option("--no-server-test", help="Run only the doctor.")]
 
 
 def _request(parameters: Mapping[str, Any]) -> Request:
@@ -80,6 +92,24 @@ def _request(parameters: Mapping[str, Any]) -> Request:
     given["model"] = _model(*map(parameters.get, ("model", "vllm_args", "model_include")))
     given.setdefault("device", file.device if file else "cpu")
     return apply(Request(**given), file)
+
+
+def _file_request(file: Path | None, sources: str) -> Request:
+    """For a command that was given no IMAGE."""
+    request = _request({"file": file, "sources": sources})
+    if not request.image_file:
+        raise bad_option(
+            f"There is no {image_files.NAME} here, and no IMAGE.",
+            "Name an image, or run `vllm-images init` to write an image file.",
+        )
+    return request
+
+
+def _image_or_built(image: str | None, file: Path | None, sources: str) -> str:
+    """An image file's image is always built, because the file may have changed."""
+    if image and file:
+        raise bad_option("IMAGE and --file both say which image to take.", "Give one of them.")
+    return image or build(_file_request(file, sources))[0]
 
 
 def _model(
@@ -96,12 +126,12 @@ def _model(
 
 
 @contextmanager
-def _errors_exit_with_2() -> Iterator[None]:
-    """For the commands whose status 1 is a result."""
+def _errors_exit_with_2(results: Collection[str] = ()) -> Iterator[None]:
+    """For the commands whose status 1 is a result. Errors with these codes are such results."""
     try:
         yield
     except ToolError as error:
-        error.exit_code = 2
+        error.exit_code = 1 if error.code in results else 2
         raise
     except OSError as error:
         raise ToolError(str(error), _CHECK_THE_PATH, 2) from error
@@ -220,14 +250,25 @@ def serve_command(
 
 @app.command("warm")
 def warm_command(
-    image: Image,
-    tag: Annotated[str, Option(metavar="NAME", help="The name of the warmed image.")],
+    image: ImageOrFile = None,
     vllm_args: VllmArgs = None,
+    tag: Annotated[
+        str | None, Option(metavar="NAME", help="The warmed image's name. An image file's gets -warm added.")
+    ] = None,
+    file: File = None,
+    sources: Sources = "auto",
 ) -> None:
     """Add compile caches to an image. It is served once on this machine, and the caches become one layer."""
     from vllm_images.warm import warm
 
-    warm(engine.connect(buildx=False, create=False), image, tag, vllm_args or [])
+    words = list(vllm_args or [])
+    if image and image.startswith("-"):  # With no IMAGE, the first word after `--` lands there.
+        words.insert(0, image)
+        image = None
+    if image and not tag:
+        raise bad_option("The warmed image needs a name.", "Add --tag NAME.")
+    image = _image_or_built(image, file, sources)
+    warm(engine.connect(buildx=False, create=False), image, tag or f"{image}-warm", words)
 
 
 @app.command("doctor")
@@ -248,25 +289,57 @@ def doctor_command(
 
 @app.command("test")
 def test_command(
-    image: Image,
-    model: Annotated[
-        str | None, Option(metavar="NAME|DIR", help="The default is the image's model, or a small one.")
-    ] = None,
+    image: ImageOrFile = None,
+    model: TestModel = None,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write the results as JUnit XML.")] = None,
-    timeout: Annotated[
-        float, Option(metavar="SECONDS", min=1, help="The time allowed for each server to start.")
-    ] = START_SECONDS,
-    no_server_test: Annotated[bool, Option("--no-server-test", help="Run only the doctor.")] = False,
+    timeout: StartSeconds = START_SECONDS,
+    no_server_test: NoServerTest = False,
+    file: File = None,
+    sources: Sources = "auto",
 ) -> None:
     """Run the doctor, and then a server as a restricted pod. Exit 0: passed; 1: failed; 2: could not test."""
     from vllm_images.acceptance import accept
     from vllm_images.serve import DEFAULT_MODEL
 
     with _errors_exit_with_2():
+        image = _image_or_built(image, file, sources)
         docker = engine.connect(buildx=False, create=False)
         held = models.of_image(docker, image)
         model = model or (held.served_name if held else DEFAULT_MODEL)
         raise typer.Exit(accept(docker, image, model, junit, timeout, not no_server_test))
+
+
+@app.command("publish")
+def publish_command(
+    image: ImageOrFile = None,
+    tags: Annotated[
+        Words,
+        Option(
+            "--tag", metavar="REF", help="REGISTRY/NAME:TAG, instead of the image file's. Repeat it for more."
+        ),
+    ] = None,
+    key: Annotated[
+        str | None,
+        Option("--key", metavar="KEY", help="A key file or a KMS address. Without it, the CI job signs."),
+    ] = None,
+    unsigned: Annotated[bool, Option("--unsigned", help="Push no signature and no attestations.")] = False,
+    model: TestModel = None,
+    timeout: StartSeconds = START_SECONDS,
+    no_server_test: NoServerTest = False,
+    file: File = None,
+    sources: Sources = "auto",
+) -> None:
+    """Build, test, push and sign an image. Exit 0: published; 1: a check failed; 2: could not publish."""
+    from vllm_images.publish import FAILED_CHECKS, Trial, cosign, publish
+
+    with _errors_exit_with_2(FAILED_CHECKS):
+        if unsigned and key is not None:
+            raise bad_option("--unsigned needs no --key.", "Give one of them.")
+        source = image or _file_request(file, sources)
+        found = source.image_file if isinstance(source, Request) else file and image_files.find(file)
+        keys = found.keys if found else {}
+        trial = Trial(keys.get("model", {}).get("warm", False), not no_server_test, model, timeout)
+        print(publish(source, tags or keys.get("tag", []), trial, None if unsigned else cosign.ready(key)))
 
 
 @app.command("diff")

@@ -179,6 +179,25 @@ def is_remote(address: str) -> bool:
     return urlsplit(redact(address)).scheme not in ("", "unix", "npipe", "fd", "docker-container")
 
 
+def own_builder(engine: Engine) -> str:
+    """Only the builder inside the engine sees its images. Any other would ask a registry for them."""
+    return engine.run("context", "show", check=False).stdout.strip() or "default"
+
+
+def push(engine: Engine, name: str) -> str:
+    """Returns the digest that the registry has it under."""
+    done = engine.run("push", "--", name, check=False)
+    if not done.returncode and (digest := re.search(r": digest: (sha256:\w+)", done.stdout)):
+        return digest[1]
+    host = name.partition("/")[0]
+    raise ToolError(
+        f"{name} could not be pushed: {redact(done.stderr.strip() or done.stdout.strip())}",
+        f"Check the registry's address, and run `docker login {host}`. "
+        f"The engine reads a private CA from /etc/docker/certs.d/{host}/ca.crt.",
+        code="push-failed",
+    )
+
+
 def require_image(engine: Engine, name: str) -> dict[str, Any]:
     if not (details := engine.inspect_image(name)):
         raise ToolError(f"The engine has no image named {name}.", "Build it, or `docker pull` it first.")
@@ -310,7 +329,7 @@ def _require_buildx(engine: Engine) -> None:
 def _failure(done: subprocess.CompletedProcess[str]) -> ToolError:
     cause = f"`docker {done.args[1]}` failed: {redact(done.stderr.strip() or done.stdout.strip())}"
     # Other commands reach only the engine, so advice about mirrors would mislead.
-    if (code := classify(cause, "")) == "disk-full" or (code and done.args[1] in ("pull", "push")):
+    if (code := classify(cause, "")) == "disk-full" or (code and done.args[1] == "pull"):
         return network_error(cause, code)
     return ToolError(
         cause, "Fix the error that Docker reports above. `docker info` shows whether the engine is healthy."

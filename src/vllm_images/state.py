@@ -1,5 +1,6 @@
 """The files in the state folder. Those of one line carry a choice from one build to the next."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -10,6 +11,11 @@ from pathlib import Path
 from vllm_images import paths, ui
 
 _STAMP = "%Y-%m-%dT%H:%M:%SZ"
+
+
+def key(*parts: object) -> str:
+    """A file name that stands for these values."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def recall(name: str, pattern: str) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from vllm_images import model as models
 from vllm_images import serve, ui
-from vllm_images.engine import Engine, image_size, labels_of, look_into, require_image
+from vllm_images.engine import Engine, image_size, labels_of, look_into, own_builder, require_image
 from vllm_images.network import host_network
 from vllm_images.serve import checks
 from vllm_images.serve.plan import Plan
@@ -117,9 +117,7 @@ def _add_layer(plan: Plan, base: str, arch: str, context: Path, tag: str, label:
     lines = [f"FROM {base}", f"COPY {in_image.LAYER}/ {in_image.STORE}/", f"ENV {fast_start.VARIABLE}=1"]
     (context / "Dockerfile").write_text("\n".join(lines))
     options = [f"--platform=linux/{arch}", f"--label={LABEL}={label}", f"--tag={tag}"]
-    # Only the builder inside the engine sees its images. Any other would ask a registry for the base.
-    builder = plan.engine.run("context", "show", check=False).stdout.strip() or "default"
-    variables = {"BUILDX_BUILDER": builder, "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
+    variables = {"BUILDX_BUILDER": own_builder(plan.engine), "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
     if "Podman" in plan.engine.info:
         options += _PODMAN
     elif (

@@ -1,14 +1,13 @@
 """docker-bake.hcl against the locks and the Dockerfiles, and the example workflow against actionlint."""
 
 import json
-import shutil
 import subprocess
 
 import pytest
 import yaml
 
 from released import interface
-from vllm_images import paths
+from support.fetched import from_conda_forge
 from vllm_images.build.request import dockerfile, dockerfile_default
 from vllm_images.paths import CONTEXT
 from vllm_tools.spec.devices import IMAGE_TARGETS
@@ -90,14 +89,7 @@ def test_publishing_gives_each_image_its_own_cache_and_compiles_for_x86_only(bak
 
 @pytest.fixture(scope="module")
 def actionlint():
-    """The one on PATH, or conda-forge's build, which is kept in the state folder."""
-    prefix = paths.state_dir() / "programs" / "actionlint"
-    if not (program := shutil.which("actionlint") or shutil.which("actionlint", path=prefix / "bin")):
-        if not shutil.which("micromamba"):
-            pytest.skip("needs actionlint on PATH, or micromamba to fetch it")
-        fetch = ["create", "--yes", "--quiet", "--prefix", prefix, "--channel=conda-forge", "actionlint=1.7"]
-        subprocess.run(["micromamba", *fetch], check=True)
-        program = prefix / "bin/actionlint"
+    program = from_conda_forge("actionlint=1.7")
     return lambda text: subprocess.run([program, "-"], input=text, capture_output=True, text=True)
 
 

@@ -2,25 +2,42 @@
 
 import json
 import socketserver
+import ssl
 import subprocess
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 
 from support.containers import free_port, wait_for
-from vllm_images import debian, host_apt, paths
-from vllm_images.network import host_network
+from support.fetched import from_debian
 
 MANIFESTS = "application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.v2+json"
 MAGIC = {b"\x28\xb5\x2f\xfd": "zstd", b"\x1f\x8b\x08\x00": "gzip"}
+
+LOGIN = ("tester", "open-sesame")
+# The registry takes only bcrypt.
+_HTPASSWD = "tester:$2b$04$aaaaaaaaaaaaaaaaaaaaaemmOPvbtCdknsEoQJkOAZfqyNkWH3fVy\n"
 
 
 @dataclass
 class Registry:
     address: str
     http: httpx.Client
+    folder: Path
+
+    def stored_bytes(self):
+        return sum(file.stat().st_size for file in self.folder.glob("blobs/**/data"))
+
+    def digest(self, image):
+        """None if the registry has no such tag."""
+        try:
+            return self.manifest(image).headers["Docker-Content-Digest"]
+        except httpx.HTTPStatusError as error:
+            assert error.response.status_code == httpx.codes.NOT_FOUND
+            return None
 
     def manifest(self, image):
         name, _, tag = image.removeprefix(f"{self.address}/").partition(":")
@@ -36,23 +53,26 @@ class Registry:
         return kinds
 
 
-def _program():
-    tree = paths.state_dir() / "programs" / "registry"
-    with debian.locked(tree.parent):
-        if not tree.exists():
-            debian.unpack(host_network(), {host_apt.codename(): ["docker-registry"]}, tree)
-    return tree / "usr/bin/docker-registry"
-
-
 @contextmanager
-def loopback_registry(folder):
-    """Plain HTTP, which Docker accepts from loopback without being told to."""
+def loopback_registry(folder, pem=None):
+    """Plain HTTP, which Docker accepts from loopback. With a key and certificate in `pem`, TLS and LOGIN."""
     address = f"127.0.0.1:{free_port()}"
     settings = {
         "version": "0.1",
         "storage": {"filesystem": {"rootdirectory": str(folder / "blobs")}},
         "http": {"addr": address},
     }
+    client = {"base_url": f"http://{address}"}
+    if pem:
+        (folder / "htpasswd").write_text(_HTPASSWD)
+        settings["http"]["tls"] = {"certificate": str(pem), "key": str(pem)}
+        settings["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "htpasswd")}}
+        client = {
+            "base_url": f"https://{address}",
+            "auth": LOGIN,
+            "verify": ssl.create_default_context(cafile=pem),
+        }
+    command = [from_debian("docker-registry"), "serve", folder / "config.yml"]
     (folder / "config.yml").write_text(json.dumps(settings))
 
     def answers():
@@ -64,12 +84,12 @@ def loopback_registry(folder):
 
     with (
         (folder / "log").open("w") as log,
-        httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=60) as http,
-        subprocess.Popen([_program(), "serve", folder / "config.yml"], stdout=log, stderr=log) as process,
+        httpx.Client(**client, trust_env=False, timeout=60) as http,
+        subprocess.Popen(command, stdout=log, stderr=log) as process,
     ):
         try:
             wait_for(answers, 60, "the registry")
-            yield Registry(address, http)
+            yield Registry(address, http, folder)
         finally:
             process.terminate()
 

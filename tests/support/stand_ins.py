@@ -49,7 +49,7 @@ FROM_PYPI = {
 # The first two paths are in the generic wheel too.
 TRITON_FILES = {
     "triton/__init__.py": "STAND_IN = True\n",
-    "triton/_C/libtriton.so": "a stand-in, not a library\n",
+    "triton/compiler/compiler.py": "# stand-in\n",
     "triton/backends/cpu/driver.py": "# stand-in\n",
 }
 
@@ -223,3 +223,19 @@ def upstream_hosts(folder, **server_options):
             "SOURCES": "upstream",
         }
         yield Hosts(folder, locks, environment, servers)
+
+
+def stand_in_kernels(folder):
+    """A package with which a tiny image passes the doctor: it answers the two probes that run real kernels."""
+    code = """
+import sys
+if any(word.endswith(("probes.vllm_op", "probes.triton_backend")) for word in sys.orig_argv):
+    from unittest.mock import MagicMock
+    anything = MagicMock(unsafe=True, __spec__=sys.__spec__, __version__="stand-in", backends=["cpu"])
+    anything.testing = anything
+    anything.linspace().reshape().chunk.return_value = (anything, anything)
+    names = "torch triton triton.backends triton.language vllm._custom_ops vllm.triton_utils"
+    sys.modules.update(dict.fromkeys(names.split(), anything))
+"""
+    files = {"stand_in_kernels.py": code, "stand_in_kernels.pth": "import stand_in_kernels\n"}
+    return make_wheel(folder, "stand-in-kernels", "1.0", files)

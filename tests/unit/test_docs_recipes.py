@@ -48,7 +48,7 @@ def shell(tmp_path, hub):
     )
 
 
-@documented(r"vllm-images (serve|doctor|lock|fetch|report|init|diff|test|warm)\b")
+@documented(r"vllm-images (serve|doctor|lock|fetch|report|init|diff|test|warm|publish)\b")
 def test_the_command_line_is_accepted(command):
     _, name, *words = shlex.split(bare(command))
     assert COMMANDS[f"vllm-images {name}"].make_context(name, words).params

@@ -13,17 +13,23 @@ from vllm_images.base import REPOSITORY
 from vllm_images.build.recipe import Recipe
 from vllm_images.build.request import dockerfile
 from vllm_images.credentials import redact
-from vllm_images.engine import Engine, endpoint, fields, is_remote, shares_loopback, uses_containerd_store
+from vllm_images.engine import (
+    Engine,
+    endpoint,
+    fields,
+    is_remote,
+    push,
+    shares_loopback,
+    uses_containerd_store,
+)
 from vllm_images.network import on_loopback
 from vllm_tools.spec.devices import IMAGE_TARGETS
 from vllm_tools.spec.errors import ToolError
 
 NETRC_VARIABLE = "VLLM_IMAGES_NETRC"
 TOKEN_VARIABLE = "HF_TOKEN"
-CONTAINERD_FIX = (
-    "use a --builder made with `docker buildx create`, or an engine that has "
-    '"features": {"containerd-snapshotter": true} in its daemon.json'
-)
+_CONTAINERD_STORE = 'an engine that has "features": {"containerd-snapshotter": true} in its daemon.json'
+CONTAINERD_FIX = f"use a --builder made with `docker buildx create`, or {_CONTAINERD_STORE}"
 ZSTD = ("compression=zstd", "force-compression=true", "oci-mediatypes=true")
 REWRITE = "rewrite-timestamp=true"
 # buildx's own default, mode=min, leaves out the stage that compiles the kernels.
@@ -96,9 +102,11 @@ def check_builder(recipe: Recipe, builder: Builder) -> None:
                 "Build one target at a time, each with its own --cache-to."
             )
     if request.push and not builder.full_exporter:
-        ui.warn(
-            f"this engine's image store cannot write zstd, so new layers go as gzip. For zstd, {CONTAINERD_FIX}."
-        )
+        warn_of_gzip(CONTAINERD_FIX)
+
+
+def warn_of_gzip(fix: str = f"use {_CONTAINERD_STORE}") -> None:
+    ui.warn(f"this engine's image store cannot write zstd, so new layers go as gzip. For zstd, {fix}.")
 
 
 def _cache(spec: str) -> dict[str, str]:
@@ -138,7 +146,7 @@ def via_archive(recipe: Recipe, target: str, builder: Builder, engine: Engine) -
         yield archive
         engine.run("load", "--input", str(archive))
         for tag in recipe.tags(target) if recipe.request.push else ():
-            ui.say(engine.run("push", tag).stdout.splitlines()[-1])
+            ui.say(f"{tag}@{push(engine, tag)}")
 
 
 def _output(recipe: Recipe, target: str, builder: Builder, archive: Path | None) -> list[str]:
@@ -147,8 +155,8 @@ def _output(recipe: Recipe, target: str, builder: Builder, archive: Path | None)
         return ["--output", fields("type=local", f"dest={request.output.resolve()}")]
     if archive:
         settings = ["type=oci", f"dest={archive}", *ZSTD, REWRITE]
-    elif request.push:
-        settings = ["type=image", "push=true", *(ZSTD if builder.full_exporter else ())]
+    elif request.push or (request.published and builder.in_engine):
+        settings = ["type=image", *(["push=true"] * request.push), *(ZSTD if builder.full_exporter else ())]
     else:
         settings = ["type=image" if builder.in_engine else "type=docker"]
     options = [f"--tag={tag}" for tag in recipe.tags(target)]

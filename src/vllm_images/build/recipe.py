@@ -148,7 +148,7 @@ def _for_this_machine(arch: str, remote: bool) -> bool:
 
 
 def _gpu(request: Request, local: bool) -> str:
-    words = gpu_words(",".join(request.gpu)) or ["all" if request.push else "native"]
+    words = gpu_words(",".join(request.gpu)) or ["all" if request.for_other_machines else "native"]
     if "native" in words:
         found = gpus.local_targets() if local else []
         words = [*(word for word in words if word != "native"), *(found or ["all"])]
@@ -159,7 +159,7 @@ def _cpu_isa(request: Request, compiled: bool, local: bool) -> str:
     isa = one_of("--cpu-isa", request.cpu_isa or "native", ("native", "all", *EXTENSIONS))
     if isa != "native":
         return isa
-    if not compiled or (request.push and not request.cpu_isa):
+    if not compiled or (request.for_other_machines and not request.cpu_isa):
         return "all"
     if not local or platform.machine() != "x86_64" or not Path("/proc/cpuinfo").exists():
         return "all"

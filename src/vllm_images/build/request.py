@@ -43,6 +43,8 @@ class Request:
     refresh: bool = False
     no_cache: bool = False
     push: bool = False
+    published: bool = False
+    """`publish` will push the image, once it has been tested."""
     builder: str | None = None
     cache_from: list[str] = field(default_factory=list)
     cache_to: list[str] = field(default_factory=list)
@@ -62,6 +64,10 @@ class Request:
     dockerfile: Path | None = None
     additions_folder: Path | None = None
     model: Model | None = None
+
+    @property
+    def for_other_machines(self) -> bool:
+        return self.push or self.published
 
     def value(self, option: Option) -> Any:
         """What the user gave for the option's flag."""

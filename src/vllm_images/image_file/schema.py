@@ -36,6 +36,7 @@ class Model(BaseModel):
     name: _Text = Field(description="A Hub model, as NAME or NAME@REVISION, or a folder.")
     args: _Texts = Field([], description="Arguments for `vllm serve`, one word each.")
     include: _Texts = Field([], description="Patterns for more of the model's files to take.")
+    warm: bool = Field(False, description="Whether `vllm-images publish` warms the image before it tests it.")
 
 
 def _one_of(values: Any) -> Any:

@@ -62,7 +62,7 @@ OPTIONS = (
     Option(
         "CPU_ISA",
         flag="--cpu-isa ISA",
-        help=f"native (default), all (default with --push), {', '.join(EXTENSIONS)}.",
+        help=f"native (default), all (default with --push and publish), {', '.join(EXTENSIONS)}.",
         default="all",
         values=("all", *EXTENSIONS),
         label="vllm-images.cpu-isa",
@@ -91,7 +91,7 @@ OPTIONS = (
     Option(
         "GPU",
         flag="--gpu ARCH",
-        help="native (default), all (default with --push), none, or a GPU such as h100 or 9.0.",
+        help="native (default), all (default with --push and publish), none, or a GPU such as h100 or 9.0.",
         default="all",
         label="vllm-images.gpu",
         devices=CUDA,

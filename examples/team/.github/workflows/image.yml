@@ -1,4 +1,4 @@
-# Checks the lock, builds the image, shows reviewers what changes, tests it, and publishes it from the main branch.
+# Builds the image, shows reviewers what changes, tests it, and publishes it, signed, from the main branch.
 # Set the repository variable VLLM_IMAGES to where vllm-images comes from: a wheel's URL, or git+URL@COMMIT.
 name: image
 
@@ -11,6 +11,9 @@ on:
 permissions:
   contents: read
 
+# An older commit's run must not move the tag after a newer one's.
+concurrency: image-${{ github.ref }}
+
 jobs:
   image:
     runs-on: ubuntu-24.04
@@ -18,6 +21,8 @@ jobs:
     permissions:
       contents: read
       packages: write
+      # The job signs as itself, which Sigstore records in a public log. To avoid that, give `publish` a --key.
+      id-token: write
     steps:
       - uses: actions/checkout@v5
         with:
@@ -33,8 +38,6 @@ jobs:
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$TOKEN"
           echo "PUBLISHED=ghcr.io/${GITHUB_REPOSITORY,,}:latest" >> "$GITHUB_ENV"
 
-      - run: vllm-images lock --check
-
       - run: vllm-images build --tag candidate
 
       - name: Compare it with the published image
@@ -43,23 +46,26 @@ jobs:
             vllm-images diff "$PUBLISHED" candidate --markdown >> "$GITHUB_STEP_SUMMARY" || test $? = 1
           fi
 
-      - name: Test it
+      - name: Look for a GPU
         run: |
           device=$(docker inspect --format '{{index .Config.Labels "vllm-images.device"}}' candidate)
           if [ "$device" = cuda ] && ! command -v nvidia-smi; then
             echo "::warning::This runner has no GPU, so the image has served no request."
-            set -- --no-server-test
+            echo "NO_GPU=1" >> "$GITHUB_ENV"
           fi
-          vllm-images test candidate --junit results.xml "$@"
 
-      - if: always()
+      - if: github.event_name != 'push'
+        run: vllm-images test candidate --junit results.xml ${NO_GPU:+--no-server-test}
+
+      - if: always() && github.event_name != 'push'
         uses: actions/upload-artifact@v4
         with:
           name: results
           path: results.xml
 
-      - name: Publish
+      - if: github.event_name == 'push'
+        uses: sigstore/cosign-installer@v4.1.2
+
+      - name: Test, sign and publish it
         if: github.event_name == 'push'
-        run: |
-          docker tag candidate "$PUBLISHED"
-          docker push "$PUBLISHED"
+        run: vllm-images publish --tag "$PUBLISHED" ${NO_GPU:+--no-server-test} >> "$GITHUB_STEP_SUMMARY"
