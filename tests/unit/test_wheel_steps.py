@@ -6,13 +6,14 @@ import pytest
 from packaging.requirements import Requirement
 
 from support.wheels import make_wheel
-from vllm_tools.common.record import Record
+from vllm_tools.common.record import Record, row_for
 from vllm_tools.common.slim import slim
 from vllm_tools.common.wheel import tree
 from vllm_tools.common.wheel.archive import requires_dist, write_wheel
 from vllm_tools.common.wheel.assemble import new_metadata
 from vllm_tools.common.wheel.requirements import check_lock_meets, link_to_torch, source_requirements
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.steps.install import mend_arm_tag
 
 TRITON_URL = "https://example.com/triton-3.8.0+cpu-cp312-abi3-manylinux_2_28_x86_64.whl"
 PATCH = "--- a/vllm/a.py\n+++ b/vllm/a.py\n@@ -1,2 +1,2 @@\n # café\n-x = 1\n+x = 2\n"
@@ -169,6 +170,15 @@ def test_slimming_removes_the_file_and_its_record_row(tmp_path):
     assert [name for name in Record(tmp_path / "a-1.dist-info").rows if name.startswith("a/")] == [
         "a/needed.so"
     ]
+
+
+def test_a_wheel_that_calls_arm_sbsa_is_installed_with_the_tag_that_installers_know(tmp_path):
+    with zipfile.ZipFile(make_wheel(tmp_path, "a", "1", inner_tag="py3-none-manylinux2014_sbsa")) as wheel:
+        wheel.extractall(tmp_path)
+    mend_arm_tag(tmp_path / "a-1.dist-info")
+    content = (tmp_path / (name := "a-1.dist-info/WHEEL")).read_bytes()
+    assert content.endswith(b"Tag: py3-none-manylinux2014_aarch64\n")
+    assert Record(tmp_path / "a-1.dist-info").rows[name] == row_for(name, content)
 
 
 def new_file(path):

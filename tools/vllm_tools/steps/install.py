@@ -52,12 +52,23 @@ def install_debian(group: Path) -> None:
         _run(group / "apt.sh", "add", folder, *(folder / CHOSEN).read_text().split())
 
 
+def mend_arm_tag(dist_info: Path) -> None:
+    """NVIDIA calls aarch64 "sbsa" inside some wheels. uv would replace such a package whenever another needs it."""
+    if b"_sbsa" in (text := (dist_info / "WHEEL").read_bytes()):
+        (dist_info / "WHEEL").write_bytes(text.replace(b"_sbsa", b"_aarch64"))
+        record = Record(dist_info)
+        record.update(f"{dist_info.name}/WHEEL")
+        record.save()
+
+
 def install_files(name: str, rules: dict[str, list[tuple[str, str]]]) -> None:
     """The download step has checked each file's hash."""
     if not (files := sorted((STEP / FILES).glob("*"))):
         return
     with precompiled():
         uv_install(*files)
+        for path in SITE.glob("nvidia_*.dist-info"):
+            mend_arm_tag(path)
         for dist_info in sorted(SITE.glob("*.dist-info")) if rules else ():
             record = Record(dist_info)
             slim(record, rules.get(record.name, []))
