@@ -35,12 +35,14 @@ def test_the_locked_base_is_built_on_and_every_input_is_named(hosts, engine, cli
 
     with loopback_registry(tmp_path) as registry:
         name = f"{registry.address}/debian:13"
-        containers.callback(engine.run, "image", "rm", name, check=False)
+        containers.callback(engine.run, "image", "rm", "--no-prune", name, check=False)
 
         def push(image):
             engine.run("tag", image, name)
             engine.run("push", name)
-            return registry.manifest(name).headers["Docker-Content-Digest"]
+            digest = registry.manifest(name).headers["Docker-Content-Digest"]
+            containers.callback(engine.run, "image", "rm", "--no-prune", f"{name}@{digest}", check=False)
+            return digest
 
         file = write_image_file(team, base=name, packages=["./acme"], sources="upstream")
         lock = file.with_suffix(".lock")
