@@ -4,7 +4,7 @@ import signal
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +17,7 @@ from vllm_images.build.request import DEVICES, Request, bad_option
 from vllm_images.image_file import model as image_files
 from vllm_images.image_file.apply import apply
 from vllm_images.serve.container import START_SECONDS
+from vllm_tools.common.model import lora
 from vllm_tools.image.verify.doctor.cli import TIMEOUT
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.options import OPTIONS
@@ -65,6 +66,7 @@ Extras = Annotated[Words, declared(PACKAGES, "extra")]
 OverrideTritonKernels = Annotated[bool, declared(CUDA, "override_triton_kernels")]
 Refresh = Annotated[bool, declared(PACKAGES, "refresh")]
 ModelName = Annotated[Words, declared(MODEL, "model")]
+Adapters = Annotated[Words, declared(MODEL, "adapter")]
 ModelInclude = Annotated[Words, declared(MODEL, "model_include")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 VllmArgs = Annotated[Words, typer.Argument(metavar="-- VLLM ARGS", help="Arguments for `vllm serve`.")]
@@ -91,7 +93,15 @@ def _request(parameters: Mapping[str, Any]) -> Request:
     given["labels"] = _labels(given.get("labels", []))
     given["model"] = _model(*map(parameters.get, ("model", "vllm_args", "model_include")))
     given.setdefault("device", file.device if file else "cpu")
-    return apply(Request(**given), file)
+    request = apply(Request(**given), file)
+    if not (entries := parameters.get("adapter")):
+        return request
+    if not request.model:
+        raise bad_option(
+            "--adapter applies to the model in vllm-openai, and this build has none.",
+            "Add --model, or [model] to the image file.",
+        )
+    return replace(request, model=models.with_adapters(request.model, lora.sources(entries)))
 
 
 def _file_request(file: Path | None, sources: str) -> Request:
@@ -171,6 +181,7 @@ def build_command(
     refresh: Refresh = False,
     model: ModelName = None,
     model_include: ModelInclude = None,
+    adapter: Adapters = None,
     vllm_args: VllmArgs = None,
     patches: Annotated[list[Path] | None, declared(OWN, "patch")] = None,
     source: Annotated[Path | None, declared(OWN, "source")] = None,
@@ -433,6 +444,7 @@ def fetch_command(
     apt: Apt = None,
     model: ModelName = None,
     model_include: ModelInclude = None,
+    adapter: Adapters = None,
     vllm_args: VllmArgs = None,
 ) -> None:
     """Download all that `build --offline` needs into one folder."""

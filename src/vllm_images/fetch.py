@@ -14,6 +14,7 @@ from vllm_images.build.request import Request, dockerfile_default
 from vllm_images.engine import ARCH_NAMES, Engine, connect
 from vllm_images.network import host_network
 from vllm_images.paths import CONTEXT
+from vllm_tools.common.model import lora
 from vllm_tools.plan.slices import added_slices, later_slice, runtime_slices, vllm_slices
 from vllm_tools.spec.debian import listed_packages
 from vllm_tools.spec.errors import ToolError
@@ -81,11 +82,17 @@ def _fetch_system(recipe: Recipe, engine: Engine, folder: Path) -> str:
 
 
 def _fetch_model(recipe: Recipe, folder: Path) -> None:
-    """A model that is a folder already stays where it is. The build checks the files against the lock beside them."""
-    if (model := recipe.request.model) and not model.folder:
-        # Every download step mounts the offline folder, and none of those is to depend on the model.
-        (folder / ".dockerignore").write_text(f"{offline.MODEL}\n")
-        models.fetch(models.resolved(model, recipe.network), recipe.network, folder / offline.MODEL)
+    """What is a folder already stays where it is. The build checks the files against the lock beside them."""
+    if not (model := recipe.request.model) or not model.downloads:
+        return
+    # Every download step mounts the offline folder, and none of those is to depend on the model.
+    (folder / ".dockerignore").write_text(f"{offline.MODEL}\n{offline.ADAPTERS}\n")
+    if not model.folder:
+        models.fetch(model, recipe.network, folder / offline.MODEL)
+    for name, adapter in model.adapters.items():
+        if not adapter.folder:
+            with lora.naming(name):
+                models.fetch(adapter, recipe.network, folder / offline.ADAPTERS / name)
 
 
 def _debian_packages(recipe: Recipe) -> list[str]:
@@ -108,7 +115,9 @@ def fetch(request: Request, folder: Path) -> None:
     if not _may_write_into(folder):
         raise ToolError(f"{folder} holds other files.", "Name a new or empty folder.")
     engine = connect()
-    recipe = make_recipe(request, host_network(), engine.info["Architecture"])
+    network = host_network()
+    request = replace(request, model=request.model and models.resolved(request.model, network))
+    recipe = make_recipe(request, network, engine.info["Architecture"])
     choices = recipe.choices
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MARKER).touch()

@@ -63,7 +63,7 @@ def is_model_name(model: str) -> bool:
     return bool(_MODEL_NAME.fullmatch(model))
 
 
-def access(model: str, network: Network) -> Access:
+def access(model: str, network: Network, file: str = "config.json") -> Access:
     """Also sets the Hub's client up for this host, so call it before any other use of that."""
     from huggingface_hub.utils.logging import set_verbosity
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -76,13 +76,13 @@ def access(model: str, network: Network) -> Access:
     if network.ca_file:
         os.environ["SSL_CERT_FILE"] = str(network.ca_file)
     if (key := (endpoint, model, token())) not in _granted:
-        if (found := _ask(*key)).problem:
+        if (found := _ask(*key, file)).problem:
             return found
         _granted[key] = found
     return _granted[key]
 
 
-def _ask(endpoint: str, model: str, secret: str | None, rejected: bool = False) -> Access:
+def _ask(endpoint: str, model: str, secret: str | None, file: str, rejected: bool = False) -> Access:
     """Anyone may read a gated model's description, so this asks for a file."""
     from huggingface_hub import errors, get_hf_file_metadata
 
@@ -91,12 +91,12 @@ def _ask(endpoint: str, model: str, secret: str | None, rejected: bool = False) 
         return Access(None, ToolError(cause, "Correct HF_TOKEN."))
     address = split_login(endpoint)[0]
     try:
-        get_hf_file_metadata(f"{endpoint}/{model}/resolve/main/config.json", token=secret or False)
+        get_hf_file_metadata(f"{endpoint}/{model}/resolve/main/{file}", token=secret or False)
     except (errors.EntryNotFoundError, errors.RevisionNotFoundError):
         pass  # Not every model has a config.json or a main branch.
     except errors.HfHubHTTPError as error:
         if (status := error.response.status_code) == HTTPStatus.UNAUTHORIZED and secret:
-            return _ask(endpoint, model, None, rejected=True)
+            return _ask(endpoint, model, None, file, rejected=True)
         if status in (401, 403, 404):  # A server's own error may pass.
             gated = isinstance(error, errors.GatedRepoError)
             return Access(secret, _refusal(model, f"{address}/{model}", gated, bool(secret), rejected))

@@ -1,11 +1,11 @@
-"""The model that goes into an image: from `--model` or `[model]` to build arguments and the `model` context."""
+"""The model that goes into an image, with its adapters: from flags or `[model]` to build arguments and contexts."""
 
 import atexit
 import hashlib
 import os
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -16,12 +16,21 @@ from vllm_images.credentials import redact
 from vllm_images.engine import Engine
 from vllm_images.image_file import files
 from vllm_images.network import Network
-from vllm_tools.common.model import ARGUMENTS_VARIABLE, FOLDER, VARIABLE, lock, references, split_name, whole
+from vllm_tools.common.model import (
+    ARGUMENTS_VARIABLE,
+    FOLDER,
+    VARIABLE,
+    lock,
+    lora,
+    references,
+    split_name,
+    whole,
+)
 from vllm_tools.common.model import hub as hub_client
 from vllm_tools.common.model.contents import bad_model
 from vllm_tools.common.model.folder import all_files, chosen_files
 from vllm_tools.common.model.selection import listing
-from vllm_tools.common.model.wanted import Wanted, wanted
+from vllm_tools.common.model.wanted import ADAPTER, Wanted, wanted
 from vllm_tools.image.start.arguments import without
 from vllm_tools.image.start.image_model import is_meant
 from vllm_tools.spec.errors import ToolError
@@ -29,7 +38,7 @@ from vllm_tools.spec.options import HUB_VARIABLES
 from vllm_tools.spec.wheels import sha256
 
 # A build may make its recipe several times.
-_contexts: dict[str, Path] = {}
+_contexts: dict[str, dict[str, Path]] = {}
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,18 @@ class Model:
     include: list[str] = field(default_factory=list)
     folder: Path | None = None
     locked: lock.ModelLock | None = None
+    adapters: Mapping[str, "Model"] = field(default_factory=dict)
+    """By the names that they are served under. An adapter is named, locked and fetched as a model is."""
+    is_adapter: bool = False
+
+    @property
+    def downloads(self) -> list["Model"]:
+        """The model and its adapters, apart from those whose files are at hand."""
+        return [each for each in (self, *self.adapters.values()) if not each.folder]
+
+    @property
+    def pinned_name(self) -> str:
+        return f"{self.locked.name}@{self.locked.commit}" if self.locked else self.name
 
     @property
     def served_name(self) -> str:
@@ -47,7 +68,7 @@ class Model:
 
     @property
     def wanted(self) -> Wanted:
-        return wanted(self.name, self.args, self.include)
+        return ADAPTER if self.is_adapter else wanted(self.name, self.args, self.include)
 
     @property
     def lock_inputs(self) -> dict[str, object]:
@@ -92,19 +113,46 @@ def named(text: str, args: list[str], include: list[str], beside: Path = Path())
     if not hub.is_model_name(split_name(text)[0]) or text.endswith("@"):
         raise bad_model(
             f"{text!r} is neither a folder here nor the name of a model.",
-            "Give a Hugging Face name, as OWNER/NAME or OWNER/NAME@REVISION, or the path of a model folder.",
+            "Give a Hugging Face name, as OWNER/NAME or OWNER/NAME@REVISION, or the path of a folder.",
         )
     return Model(text, references.changed(args, partial(_in_image, None, beside)), include)
 
 
-def _token(name: str, network: Network) -> str | None:
+def with_adapters(model: Model, sources: Mapping[str, str], beside: Path = Path()) -> Model:
+    """Each takes the place of the model's adapter of that name."""
+    lora.check_names(sources, model.name, model.args)
+    adapters = dict(model.adapters)
+    for name, source in sources.items():
+        if not source:
+            raise ToolError(
+                f"The adapter {name} has no source.",
+                f"Write {name}=FOLDER or {name}=OWNER/REPOSITORY.",
+                code="bad-option",
+            )
+        with lora.naming(name):
+            adapters[name] = replace(named(source, [], [], beside), is_adapter=True)
+    return replace(model, adapters=dict(sorted(adapters.items())))
+
+
+def each_adapter(model: Model, change: Callable[[str, Model], Model]) -> Model:
+    """The model, with what `change` makes of each adapter. An error names the adapter."""
+    adapters = {}
+    for name, adapter in model.adapters.items():
+        with lora.naming(name):
+            adapters[name] = change(name, adapter)
+    return replace(model, adapters=adapters)
+
+
+def _token(model: Model, network: Network) -> str | None:
     if redact(endpoint := os.environ.get("HF_ENDPOINT", "")) != endpoint:
         raise ToolError(
             "HF_ENDPOINT holds credentials.",
             "Take them out, and give the mirror's token as HF_TOKEN.",
             code="credentials-in-argument",
         )
-    token, problem = hub.access(name, network)
+    token, problem = hub.access(
+        model.served_name, network, lora.SETTINGS if model.is_adapter else "config.json"
+    )
     if problem:
         raise ToolError(problem.cause, problem.fix, code="bad-model")
     return token
@@ -112,26 +160,27 @@ def _token(name: str, network: Network) -> str | None:
 
 def resolved(model: Model, network: Network) -> Model:
     """A Hub model gets its lock, so that a cached download is never taken for a branch that has moved."""
+    model = each_adapter(model, lambda _, adapter: resolved(adapter, network))
     if model.folder or model.locked:
         return model
-    want, secret = model.wanted, _token(model.served_name, network)
+    want, secret = model.wanted, _token(model, network)
     with ui.step(f"Locking {model.name}"):
         return replace(model, locked=hub_client.resolve(model.name, want, secret))
 
 
-def _folder_context(folder: Path, names: list[str], lasting: bool) -> Path:
+def _linked(members: Mapping[str, Path], lasting: bool) -> Path:
     """The engine is sent a whole context, and a link without its target. So it gets a folder of only these files."""
-    identity = repr((folder.resolve(), names, lasting or os.getpid()))
+    identity = repr(({name: path.absolute() for name, path in members.items()}, lasting or os.getpid()))
     copy = paths.state_dir() / "models" / hashlib.sha256(identity.encode()).hexdigest()[:16]
     if not lasting:
         atexit.register(shutil.rmtree, copy, ignore_errors=True)
     shutil.rmtree(copy, ignore_errors=True)
-    for name in names:
+    for name, path in members.items():
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
         try:
-            (copy / name).hardlink_to((folder / name).resolve())
+            (copy / name).hardlink_to(path.resolve())
         except OSError:
-            _copy(folder / name, copy / name)
+            _copy(path, copy / name)
     return copy
 
 
@@ -145,34 +194,52 @@ def _copy(source: Path, target: Path) -> None:
         ) from None
 
 
-def context(model: Model, lasting: bool = True) -> Path:
-    """Says which files are taken. A context that is not `lasting` is removed when the command ends."""
-    if (key := repr(model)) in _contexts:
-        return _contexts[key]
+def _taken(model: Model, title: str) -> tuple[Path, list[str]]:
+    """A folder, and those of its files that the build is to get. Says which files go into the image."""
     if model.locked:
         names = list(model.locked.files)
-        found = model.folder or files.context({lock.NAME: model.locked.text().encode()})
-        others = 0
     else:
         assert model.folder
         names = chosen_files(model.folder, model.wanted)
-        found = _folder_context(model.folder, names, lasting)
-        others = len(all_files(model.folder)) - len(names)
-    ui.say(f"Taking {len(names)} files of {model.served_name}: {listing(names)}")
-    if others:
+    ui.say(f"Taking {len(names)} files of {title}: {listing(names)}")
+    if not model.folder:
+        assert model.locked
+        return files.context({lock.NAME: model.locked.text().encode()}), [lock.NAME]
+    if model.locked:  # The build names a file that the offline folder has lost.
+        return model.folder, [name for name in (*names, lock.NAME) if (model.folder / name).is_file()]
+    if model.is_adapter and lora.WEIGHTS[0] in names:
+        lora.read(model.folder)  # The build would refuse the same, some minutes later.
+    elif not model.is_adapter and (others := len(all_files(model.folder)) - len(names)):
         ui.say(
             f"The model does not refer to the folder's other files ({others}). --model-include takes more."
         )
-    return _contexts.setdefault(key, found)
+    return model.folder, names
+
+
+def contexts(model: Model, lasting: bool = True) -> dict[str, Path]:
+    """`model`, and perhaps `adapters`. A context that is not `lasting` is removed when the command ends."""
+    if (key := repr(model)) in _contexts:
+        return _contexts[key]
+    folder, names = _taken(model, model.served_name)
+    found = {"model": folder if model.locked else _linked({name: folder / name for name in names}, lasting)}
+    members: dict[str, Path] = {}
+    for name, adapter in model.adapters.items():
+        with lora.naming(name):
+            folder, names = _taken(adapter, f"the adapter {name}")
+        members |= {f"{name}/{file}": folder / file for file in names}
+    return _contexts.setdefault(key, found | ({"adapters": _linked(members, lasting)} if members else {}))
 
 
 def build_arguments(model: Model) -> dict[str, str]:
     arguments = {
-        "MODEL": f"{model.locked.name}@{model.locked.commit}" if model.locked else model.name,
+        "MODEL": model.pinned_name,
         "MODEL_ARGS": shlex.join(model.args),
         "MODEL_INCLUDE": shlex.join(model.include),
+        "ADAPTERS": " ".join(
+            f"{name}={each.pinned_name}" if each.locked else name for name, each in model.adapters.items()
+        ),
     }
-    return arguments | ({} if model.folder else {name: os.environ.get(name, "") for name in HUB_VARIABLES})
+    return arguments | ({name: os.environ.get(name, "") for name in HUB_VARIABLES} if model.downloads else {})
 
 
 def fetch(model: Model, network: Network, folder: Path) -> None:
@@ -184,7 +251,7 @@ def fetch(model: Model, network: Network, folder: Path) -> None:
         if not name.startswith(".cache/") and (name not in hashes or sha256(path) != hashes[name]):
             path.unlink()
     missing = [name for name in hashes if not (folder / name).exists()]
-    secret = _token(model.locked.name, network) if missing else None
+    secret = _token(model, network) if missing else None
     with ui.step(f"Downloading {len(missing)} of {len(hashes)} files of {model.locked.name}"):
         for name in missing:
             hub_client.download(model.locked, name, folder, secret)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_images import ui
 from vllm_images.engine import Engine
 from vllm_images.image_file import base_key
+from vllm_images.model import Model, each_adapter
 from vllm_tools.common.model.lock import read_lock
 from vllm_tools.spec.debian import wanted_packages
 from vllm_tools.spec.errors import ToolError
@@ -23,13 +24,20 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 BASE = "base.tar"
 PARTS = (BASE, "debian", "locks", "wheels")
-MODEL = "model"
+MODEL, ADAPTERS = "model", "adapters"
 FIELDS = {
     **dict.fromkeys(("base", "device", "platform", "release", "sources"), str),
     **dict.fromkeys(("extras", "targets"), list),
     "created": int,
     "files": dict,
 }
+
+
+def _fetched(model: Model, folder: Path) -> Model:
+    """A model or an adapter from the Hub, with `folder` as its own if that holds it."""
+    locked = None if model.folder else read_lock(folder)
+    is_there = model.fits(locked) and model.locked in (None, locked)
+    return replace(model, folder=folder, locked=locked) if is_there else model
 
 
 class Folder:
@@ -108,12 +116,12 @@ class Folder:
             lacking.append(f"the base {locked_base}")
         if request.flashinfer_kernels:
             lacking.append("FlashInfer's kernels")
-        if (model := request.model) and not model.folder:
-            locked = read_lock(self.path / MODEL)
-            if model.fits(locked) and model.locked in (None, locked):
-                model = replace(model, folder=self.path / MODEL, locked=locked)
-            else:
-                lacking.append(f"the model {model.name}")
+        if model := request.model:
+            model = each_adapter(model, lambda name, adapter: _fetched(adapter, self.path / ADAPTERS / name))
+            model = _fetched(model, self.path / MODEL)
+            lacking += [
+                f"the {'adapter' if each.is_adapter else 'model'} {each.name}" for each in model.downloads
+            ]
         if lacking:
             raise ToolError(
                 f"{self.path} holds vLLM {held['release']} for {held['device']} from {held['sources']} sources, "

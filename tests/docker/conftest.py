@@ -19,7 +19,7 @@ SUITES = {
     "contents": "",
     "serving": "compose crashes disaggregated extras lifecycle official_image_guide vllms_own_tests",
     "fast-start": "fast_start",
-    "models": "model_layers ready_to_serve",
+    "models": "adapters model_layers ready_to_serve",
     "builds": "debian_fix extras_builds installed_command planted_faults stand_in_builds team_image",
     "shipping": "offline origin private_engine publish registry scanners",
     "patches": "cuda_kernels cuda_options dev_image own_source",

@@ -98,12 +98,20 @@ LOADED = [
 FROM_HUB = ["README.md", *LOADED]
 
 
-def write_lora(folder):
-    folder.mkdir(parents=True)
-    settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "target_modules": ["v_proj"]}
+V_PROJ = "model.layers.0.self_attn.v_proj"
+
+
+def write_lora(folder, modules=None, r=8, **settings):
+    """`modules` has the shape of each weight that it changes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    settings = {"peft_type": "LORA", "r": r, "lora_alpha": 16, "target_modules": ["v_proj"]} | settings
     (folder / "adapter_config.json").write_text(json.dumps(settings))
-    module = "base_model.model.model.layers.0.self_attn.v_proj"
-    shapes = {f"{module}.lora_A.weight": [8, _WIDTH], f"{module}.lora_B.weight": [_WIDTH, 8]}
+    shapes = {}
+    for module, (rows, columns) in (modules or {V_PROJ: (_WIDTH, _WIDTH)}).items():
+        factors = {"lora_A.weight": [r, columns], "lora_B.weight": [rows, r]}
+        if module.endswith("embed_tokens"):
+            factors = {"lora_embedding_A": [r, rows], "lora_embedding_B": [columns, r]}
+        shapes |= {f"base_model.model.{module}.{name}": shape for name, shape in factors.items()}
     write_safetensors(folder / "adapter_model.safetensors", shapes)
     return folder
 
@@ -118,6 +126,12 @@ class Hub(dict):
         self.asked.append(path)
         unknown = "RevisionNotFound" if path.startswith(f"/api/models/{self.name}/") else "RepoNotFound"
         return super().get(path.partition("?")[0], (404, {"X-Error-Code": unknown}, b""))
+
+    def add(self, name, folder):
+        """Publish the folder as another repository, and return its commit."""
+        commit = (other := Hub(name)).publish(folder)
+        self.update(other)
+        return commit
 
     def publish(self, folder, read=Path.read_bytes):
         """Make the folder's present content the main branch, and return its commit."""

@@ -26,7 +26,7 @@ from vllm_tools.spec.version import VERSION
 devices = pytest.mark.parametrize("device", DEVICES)
 # Arguments that only steer the Dockerfile itself.
 INTERNAL = {"BUILDARCH", "NOT_COMPILED", "NOT_ROOT", "NOT_X86", "TARGETARCH", "USER_HOME"}
-DOWNLOADS = ("/step/download", "/step/model", "/step/apt.sh")
+DOWNLOADS = ("/step/download", "/step/model", "/step/adapters", "/step/apt.sh")
 
 
 @devices

@@ -4,7 +4,8 @@ import shlex
 
 import pytest
 
-from vllm_tools.common.model import own_path
+from vllm_tools.common.model import adapters, own_path
+from vllm_tools.common.model.adapters import Held
 from vllm_tools.image.start import image_model
 from vllm_tools.spec.errors import ToolError
 
@@ -136,3 +137,54 @@ def test_recorded_parts_of_the_model_get_their_full_paths(tmp_path, monkeypatch)
 def test_the_hub_is_off_unless_the_start_asks_for_more(given, variables, offline):
     image_model.apply(["serve", *given.split()], given.split(), environ := IMAGE | variables)
     assert environ.get("HF_HUB_OFFLINE") == offline
+
+
+@pytest.fixture
+def with_adapters(tmp_path, monkeypatch):
+    """Gives the arguments that follow the model's path, in an image with the adapters a and b."""
+    held = {"a": Held("", "", "/a", 4, [], False), "b": Held("", "", "/b", 24, ["--enable-x"], False)}
+    (record := tmp_path / "adapters.json").write_text(adapters.record_text(held))
+    monkeypatch.setattr(adapters, "RECORD", str(record))
+
+    def words(given, recorded=""):
+        found = served(given, environ=IMAGE | {"IMAGE_MODEL_ARGS": recorded})
+        return found.removeprefix("/opt/model ").replace(f" {NAMED}", "").removeprefix(f"{NAMED} ")
+
+    return words
+
+
+OURS, ON = "--lora-modules a=/a b=/b", "--enable-lora --max-lora-rank=32 --enable-x"
+
+
+@pytest.mark.parametrize(
+    ("given", "recorded", "expected"),
+    [
+        ("", "", f"{OURS} {ON} --max-loras=2"),
+        ("--lora-modules c=/c a=/new", "", f"--lora-modules a=/new b=/b c=/c {ON} --max-loras=3"),
+        ("", "--lora-modules=c=/c", f"{OURS} c=/c {ON} --max-loras=3"),
+        ('--lora-modules {"name":"b"}', "", f'--lora-modules a=/a {{"name":"b"}} {ON} --max-loras=2'),
+        ("--max-cpu-loras 1", "", f"{OURS} {ON} --max-cpu-loras 1"),
+        (
+            "--max_lora_rank 64 --no-enable-x",
+            "--max-loras 8",
+            f"{OURS} --enable-lora --max-loras 8 --max_lora_rank 64 --no-enable-x",
+        ),
+        ("--no-enable-lora", "", "--no-enable-lora"),
+        ("c/d", "", "c/d"),
+    ],
+)
+def test_the_images_adapters_join_the_users_whose_options_win(with_adapters, given, recorded, expected):
+    assert with_adapters(given, recorded) == expected
+
+
+def test_a_config_files_adapters_are_served_too(with_adapters, tmp_path):
+    (config := tmp_path / "config.yaml").write_text("lora-modules: [c=/c, d=/d]\nmax-loras: 1\n")
+    assert with_adapters(f"--config {config}") == f"{OURS} c=/c d=/d {ON} --config {config}"
+
+
+def test_the_images_adapters_leave_the_hub_off_and_need_their_record(with_adapters, tmp_path):
+    image_model.apply(["serve"], [], environ := dict(IMAGE))
+    assert environ["HF_HUB_OFFLINE"] == "1"
+    (tmp_path / "adapters.json").write_text("{")
+    with pytest.raises(ToolError, match="is damaged"):
+        with_adapters("")

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,12 +15,15 @@ import pytest
 from support import tiny_model
 from support.command import fails, succeeds, vllm_images
 from support.tiny_model import NAME
+from vllm_images import model as models
 from vllm_images.hub import access
+from vllm_images.image_file import check, model_table, repair
 from vllm_images.image_file import model as image_files
-from vllm_images.image_file import model_table
 from vllm_images.network import Network
 from vllm_images.paths import CONTEXT
-from vllm_tools.common.model import lock
+from vllm_tools.common.model import lock, lora
+from vllm_tools.plan.model import adapters_input
+from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.wheels import sha256
 
 
@@ -203,3 +208,100 @@ def test_a_released_lock_keeps_its_files_until_the_arguments_name_another(hub, i
     assert list(model_table.lock_texts(file, Network(), False, print).values()) == [text]
     options = image_file(f'name = "{NAME}"\nargs = ["--spec-model", "eagle3"]')
     assert "`model` changed" in fails(vllm_images("build", "--print", *options, env=hub.environment))
+
+
+LEGAL = "acme/legal-lora"
+
+
+def files_in(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file())
+
+
+def test_adapters_come_from_a_folder_or_locked_from_the_hub(hub, image_file, tmp_path):
+    commit = hub.add(LEGAL, tiny_model.write_lora(tmp_path / "legal"))
+    (tiny_model.write_lora(tmp_path / "team/my run") / "optimizer.pt").write_text("private")
+    options = image_file('name = "../tiny"\n[model.adapters]\nauth = "my run"\nlegal = "my run"')
+    found = printed(hub, *options, "--adapter", f"legal={LEGAL}")
+    assert found["ADAPTERS"] == f"auth legal={LEGAL}@{commit}"
+    assert files_in(found["adapters"]) == [
+        "auth/adapter_config.json",
+        "auth/adapter_model.safetensors",
+        f"legal/{lock.NAME}",
+    ]
+    assert (found["HF_ENDPOINT"], "id=hf_token" in found["all"]) == (hub.server.url, True)
+
+
+@pytest.mark.parametrize(
+    ("entries", "said"),
+    [
+        (["./lora"], "cannot be the name of an adapter"),
+        (["mine"], "has no source"),
+        (["a=x/y", "a=x/z"], "is the name of two adapters"),
+        (["tiny=x/y"], "both the model and an adapter"),
+        (["mine=https://me:hunter2@a/b"], "anyone who pulls"),
+        (["mine=./absent"], "the adapter mine: './absent' is neither a folder"),
+        (["mine=acme/absent"], "the adapter mine: The model acme/absent does not exist"),
+    ],
+)
+def test_a_wrong_adapter_is_refused_before_the_build(hub, tmp_path, monkeypatch, entries, said):
+    for name, value in hub.environment.items():
+        monkeypatch.setenv(name, value)
+    model = models.named(str(tmp_path / "tiny"), [], [])
+    with pytest.raises(ToolError, match=re.escape(said)) as raised:
+        models.resolved(models.with_adapters(model, lora.sources(entries)), Network())
+    assert "hunter2" not in str(raised.value)
+
+
+def test_an_adapter_needs_a_model(hub, tmp_path):
+    assert "this build has none" in fails(
+        vllm_images("build", "--print", "--adapter=a=b/c", env=hub.environment)
+    )
+    (tmp_path / "a").touch()
+    for arguments, said in (({"ADAPTERS": "a"}, "no MODEL"), ({"ADAPTERS": ""}, "names no adapter")):
+        with pytest.raises(ToolError, match=said):
+            adapters_input(arguments | {"MODEL": "", "MODEL_ARGS": ""}, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lines", "said"),
+    [
+        ('user = "root"', "stands below [model.adapters]"),
+        ("v1.2 = 'a/b'", "`v1` of [model.adapters] must be text"),
+    ],
+)
+def test_a_wrong_table_of_adapters_is_refused(image_file, lines, said):
+    with pytest.raises(ToolError, match=re.escape(said)):
+        image_files.find(image_file(f'name = "{NAME}"\n[model.adapters]\n{lines}')[1])
+
+
+def test_an_adapters_lock_stays_until_an_upgrade_and_leaves_the_models_alone(
+    hub, image_file, tmp_path, monkeypatch
+):
+    for name, value in hub.environment.items():
+        monkeypatch.setenv(name, value)
+
+    def relock(upgrade=False):
+        earlier = repair.salvaged(file, Path(tempfile.mkdtemp(dir=tmp_path)))
+        for name, text in (texts := model_table.lock_texts(earlier, Network(), upgrade, print)).items():
+            (file.lock / name).parent.mkdir(parents=True, exist_ok=True)
+            (file.lock / name).write_text(text)
+            (file.lock / name).with_name(check.MODEL_DIGEST).write_text(check.model_digest(text))
+        return texts
+
+    file = image_files.find(image_file(f'name = "{NAME}"')[1])
+    alone = relock()
+    first = hub.add(LEGAL, tiny_model.write_lora(tmp_path / "legal"))
+    file = image_files.find(image_file(f'name = "{NAME}"\n[model.adapters]\nlegal = "{LEGAL}"')[1])
+    with pytest.raises(ToolError, match=r"`model\.adapters\.legal` changed"):
+        check.check(file, None)
+    assert alone.items() < (both := relock()).items()
+    check.check(file, None)
+    second = hub.add(LEGAL, tiny_model.write_lora(tmp_path / "legal", r=4))
+    path = file.lock / "model/adapters/legal" / lock.NAME
+    path.write_text(path.read_text().replace("adapter_model", "other"))
+    with pytest.raises(ToolError, match="was edited"):
+        check.check(file, None)
+    assert relock() == both
+    assert model_table.read(file).adapters["legal"].locked.commit == first
+    relock(upgrade=True)
+    assert model_table.read(file).adapters["legal"].locked.commit == second

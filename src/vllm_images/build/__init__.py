@@ -76,9 +76,9 @@ def with_base(recipe: Recipe, engine: Engine, builder: buildx.Builder) -> Recipe
 
 def run_buildx(recipe: Recipe, arguments: list[str], engine: Engine) -> None:
     environment = engine.env | {buildx.NETRC_VARIABLE: recipe.network.netrc}
-    if model := recipe.request.model:
+    if (model := recipe.request.model) and model.downloads:
         environment[buildx.TOKEN_VARIABLE] = (
-            "" if model.folder else hub.access(model.served_name, recipe.network).token or ""
+            hub.access(model.downloads[0].served_name, recipe.network).token or ""
         )
     code, log = follow(engine.command(*arguments), environment, recipe.request.verbose)
     if code:
@@ -168,7 +168,7 @@ def print_commands(request: Request) -> None:
         recipe.arguments.update(_refresh_stamp(request.refresh, save=False))
         if recipe.network.netrc:
             ui.say(f"First put the text of your netrc file into ${buildx.NETRC_VARIABLE}.")
-    if request.model and not request.model.folder:
+    if request.model and request.model.downloads:
         ui.say(f"First set ${buildx.TOKEN_VARIABLE} to your Hub token, or to nothing for a public model.")
     for target in request.targets:
         words = buildx.arguments(recipe, target, buildx.Builder())

@@ -174,7 +174,7 @@ def _network(recipe: Recipe, builder: Builder) -> list[str]:
         options += ["--secret", fields("id=ca", f"src={network.ca_file}")]
     if network.netrc:
         options += ["--secret", f"id=netrc,env={NETRC_VARIABLE}"]
-    if recipe.request.model and not recipe.request.model.folder:
+    if recipe.request.model and recipe.request.model.downloads:
         options += ["--secret", f"id=hf_token,env={TOKEN_VARIABLE}"]
     # By name only: buildx takes the values from its environment, and keeps them out of the history.
     return options + [f"--build-arg={name}" for name in network.proxy_variables]

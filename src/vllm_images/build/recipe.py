@@ -281,7 +281,7 @@ def make_recipe(
         }
     refuse_secrets(arguments)
     folders |= {
-        "model": models.context(request.model, lasting=not remember) if request.model else None,
+        **(models.contexts(request.model, lasting=not remember) if request.model else {}),
         "source": request.source and staged.source(request.source),
         "locks": None if locks == paths.CONTEXT / "requirements" else locks,
         "wheelhouse": request.wheelhouse and staged.wheelhouse(request.wheelhouse, wheelhouse),

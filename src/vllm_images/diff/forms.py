@@ -17,6 +17,7 @@ TITLES = {
     "python": "Python packages",
     "debian": "Debian packages",
     "patches": "Patches",
+    "models": "Model and adapters",
     "labels": "Labels",
     "variables": "Variables",
     "settings": "Settings",

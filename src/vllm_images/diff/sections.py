@@ -30,6 +30,10 @@ def sections(inventory: Inventory) -> dict[str, dict[str, str]]:
         "python": {name: ", ".join(sorted(versions)) for name, versions in python.items()},
         "debian": {item.name: item.version for item in inventory.of_kind("debian")},
         "patches": inventory.patches,
+        "models": {
+            each.role: f"{each.name}@{each.commit[:12]}".removesuffix("@") + f", files {each.sha256[:12]}"
+            for each in inventory.models
+        },
         **_configuration(inventory.details.get("Config") or {}),
     }
     found["settings"]["Architecture"] = inventory.details["Architecture"]

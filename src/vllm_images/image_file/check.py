@@ -8,7 +8,7 @@ from vllm_images import ui
 from vllm_images.image_file import base_key, model_table
 from vllm_images.image_file.model import ImageFile
 from vllm_images.image_file.wanted import Wanted, read_wanted
-from vllm_tools.common.model.lock import NAME as MODEL_NAME
+from vllm_tools.common.model import lock as model_lock
 from vllm_tools.plan.additions import (
     RECORD,
     damaged,
@@ -22,7 +22,8 @@ from vllm_tools.plan.additions import (
 from vllm_tools.spec.devices import VARIANTS, Variant, device_named
 from vllm_tools.spec.errors import ToolError
 
-MODEL_LOCK, MODEL_DIGEST = (f"{model_table.FOLDER}/{name}" for name in (MODEL_NAME, "digest.txt"))
+# It lies beside the lock of a model or an adapter.
+MODEL_DIGEST = "digest.txt"
 # The inputs that are not named after their key.
 _KEYS = {"arch": "platform", "constraints": "requirements", "latest": "release"}
 
@@ -33,14 +34,14 @@ def model_digest(text: str) -> str:
 
 
 def _check_model(file: ImageFile) -> None:
-    path, saved = file.lock / MODEL_LOCK, file.lock / MODEL_DIGEST
-    if "model" in file.keys and saved.is_file():
-        if not path.is_file():
+    for folder, model in model_table.from_the_hub(file).items():
+        path, saved = file.lock / folder / model_lock.NAME, file.lock / folder / MODEL_DIGEST
+        if saved.is_file() and not path.is_file():
             raise damaged(f"{path} is missing")
-        if model_digest(read_text(path)) != read_text(saved).strip():
+        if saved.is_file() and model_digest(read_text(path)) != read_text(saved).strip():
             raise damaged(f"{path} was edited, or merged from two locks")
-    if (model := model_table.read(file)) and not (model.folder or model.locked):
-        raise stale(file, "is out of date: `model` changed")
+        if not model.fits(model_lock.read_lock(path.parent)):
+            raise stale(file, f"is out of date: `{folder.replace('/', '.')}` changed")
 
 
 def lock_command(file: ImageFile, device: str | None = None) -> str:

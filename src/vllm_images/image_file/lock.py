@@ -263,8 +263,8 @@ def lock_file(
         texts = model_table.lock_texts(
             earlier, locker.network, upgrade_all, partial(locker.summary.note, "model")
         )
-        if check.MODEL_LOCK in texts:
-            texts[check.MODEL_DIGEST] = check.model_digest(texts[check.MODEL_LOCK]) + "\n"
+        for path, text in list(texts.items()):
+            texts[f"{path.rpartition('/')[0]}/{check.MODEL_DIGEST}"] = check.model_digest(text) + "\n"
         texts |= base_key.lock_texts(file, upgrade_all, partial(locker.summary.note, "base"))
         for name in check.devices(file):
             texts |= _as_it_is(file, name) if device not in (None, name) else {}

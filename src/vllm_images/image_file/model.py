@@ -19,7 +19,7 @@ LATEST = "latest"
 PLATFORMS = [f"linux/{name}" for name in MACHINES]
 _MAX_BYTES = 2**20
 # The flags that may be repeated have a key in the plural. The others describe one run, and not the image.
-_NOT_KEYS = ("extra", "patch", "with", "refresh", "offline", "model", "model_include")
+_NOT_KEYS = ("extra", "patch", "with", "refresh", "offline", "model", "model_include", "adapter")
 FLAGS = {
     option.name.replace("_", "-"): option
     for option in OPTIONS
@@ -84,6 +84,8 @@ class ImageFile:
     @staticmethod
     def place(key: str, *inner: str | int) -> str:
         """In words, where a value is. A list counts from 0 here, and from 1 for the user."""
+        if (key, *inner[:1]) == ("model", "adapters") and inner[1:]:
+            return f"`{secrets.hide(str(inner[1])[:200])}` of [model.adapters]"
         if key == "model" and inner:
             return f"`{inner[0]}` of [model]"
         if not inner:
@@ -100,6 +102,16 @@ def check_labels(labels: dict[str, str]) -> None:
                 f"{name!r} cannot be the name of your label.",
                 "Choose a name without `=`. The build itself sets vllm-images.* and the image's version.",
                 code="bad-option",
+            )
+
+
+def _refuse_stray_adapters(file: ImageFile, text: str, data: dict[str, Any], keys: Collection[str]) -> None:
+    has_table = re.search(r"^[ \t]*\[model\.adapters\]", text, re.MULTILINE)
+    for name in data.get("model", {}).get("adapters", ()) if has_table else ():
+        if name in keys:
+            raise file.fault(
+                f"`{name}` is a key of the image file, and stands below [model.adapters]",
+                f'Move it up to where it belongs. For an adapter, write adapters = {{ {name} = "..." }} in [model].',
             )
 
 
@@ -162,6 +174,7 @@ def read(path: Path) -> ImageFile:
     except ValueError as error:
         raise file.fault(f"this is not valid TOML: {error}", "Correct it, and save it as UTF-8.") from None
     _refuse_strays(file, text, data, schema.KEYS)
+    _refuse_stray_adapters(file, text, data, (*schema.KEYS, *schema.Model.model_fields))
     file.keys.update(schema.validated(file, data))
     if place := next(_secret_places(file), None):
         fix = "Give a secret to the container when it starts. A login for a download goes in ~/.netrc."

@@ -9,8 +9,11 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from vllm_images.image_file import model_table
-from vllm_images.image_file.check import MODEL_DIGEST, MODEL_LOCK, model_digest
+from vllm_images.image_file.check import MODEL_DIGEST, model_digest
 from vllm_images.image_file.model import ImageFile
+from vllm_images.model import Model
+from vllm_tools.common.model.lock import NAME as MODEL_LOCK
+from vllm_tools.common.model.lock import read_lock
 from vllm_tools.plan.additions import RECORD, TABLES, mark, pin_files, read_record, read_text, record_text
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.files import parse_json
@@ -83,26 +86,26 @@ def _variant(folder: Path, copy: Path) -> None:
         _write(copy / file, "".join(f"{pin.line()}\n" for pin in _pins(folder / file, marks[file])))
 
 
-def _model(lock: Path, copy: ImageFile) -> None:
-    """The side that is for the file's model stays. If `lock` did not write it so, only its commit does."""
+def _model(model: Model, lock: Path, copy: Path) -> None:
+    """The side that is for this model or adapter stays. If `lock` did not write it so, only its commit does."""
     sides, digests = _sides(lock / MODEL_LOCK), [each.strip() for each in _sides(lock / MODEL_DIGEST)]
     usable = {}
     for side in reversed(sides):
         with suppress(ValueError, LookupError, TypeError):
             fields = parse_json(side.encode())
-            _write(copy.lock / MODEL_LOCK, side)
+            _write(copy / MODEL_LOCK, side)
             try:
-                model = model_table.read(copy)
+                fits = model.fits(read_lock(copy))
             except ToolError as error:
-                _drop(copy.lock / MODEL_LOCK, error)
+                _drop(copy / MODEL_LOCK, error)
                 continue
             is_whole = model_digest(side) in digests if digests else len(sides) == 1
             fields["inputs"] |= (
                 {} if is_whole else {"damaged": True}
             )  # With other inputs, the Hub is asked again.
-            usable[bool(model and model.locked), is_whole] = json.dumps(fields)
+            usable[fits, is_whole] = json.dumps(fields)
     if usable:
-        _write(copy.lock / MODEL_LOCK, usable[max(usable)])
+        _write(copy / MODEL_LOCK, usable[max(usable)])
 
 
 def salvaged(file: ImageFile, scratch: Path) -> ImageFile:
@@ -110,5 +113,6 @@ def salvaged(file: ImageFile, scratch: Path) -> ImageFile:
     copy = replace(file, lock=scratch)
     for folder in file.lock.glob("[0-9]*/*/"):
         _variant(folder, scratch / folder.relative_to(file.lock))
-    _model(file.lock, copy)
+    for name, model in model_table.from_the_hub(file).items():
+        _model(model, file.lock / name, scratch / name)
     return copy

@@ -37,6 +37,9 @@ class Model(BaseModel):
     args: _Texts = Field([], description="Arguments for `vllm serve`, one word each.")
     include: _Texts = Field([], description="Patterns for more of the model's files to take.")
     warm: bool = Field(False, description="Whether `vllm-images publish` warms the image before it tests it.")
+    adapters: _Table = Field(
+        {}, description="LoRA adapters, from the Hub or folders, by the names to serve them as."
+    )
 
 
 def _one_of(values: Any) -> Any:

@@ -144,9 +144,9 @@ def choose(arguments: Mapping[str, str], locks: Path, wheelhouse: dict[str, Pin]
 
 
 def refuse_secrets(arguments: Mapping[str, str]) -> None:
-    """An image's history keeps its build arguments. The model's arguments are checked word by word."""
+    """An image's history keeps its build arguments. The model's arguments and adapters are checked word by word."""
     for name, value in arguments.items():
-        if name != "MODEL_ARGS" and secrets.is_secret(name, value):
+        if name not in ("MODEL_ARGS", "ADAPTERS") and secrets.is_secret(name, value):
             fix = "take them out, and pass them as a netrc file: --secret id=netrc,src=FILE"
             if name == "HF_ENDPOINT":
                 fix = "take them out, and give the mirror's token as HF_TOKEN"

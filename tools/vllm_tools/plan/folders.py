@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from vllm_tools.common.model import FOLDER as MODEL_FOLDER
+from vllm_tools.common.model.adapters import RECORD as ADAPTERS_RECORD
+from vllm_tools.common.model.wanted import split_words
 from vllm_tools.plan import cuda_compat, cutlass
 from vllm_tools.plan.choices import Choices, choose
 from vllm_tools.plan.downloads import Download, add_wheels, write_install
 from vllm_tools.plan.expected import expected_contents
 from vllm_tools.plan.gpus import flashinfer_targets
-from vllm_tools.plan.model import model_input
+from vllm_tools.plan.model import adapters_input, model_input
 from vllm_tools.plan.origins import origins
 from vllm_tools.plan.slices import Groups, later_slice, runtime_slices, vllm_slices
 from vllm_tools.plan.steps import REQUIREMENTS, copy_tools, write_json, write_step
@@ -71,6 +73,21 @@ def _vllm(choices: Choices, versions: Mapping[str, str], download: Download) -> 
     write_step("inspect_models", PLAN / "inspect_models", {"cross_built": choices.cross_built})
 
 
+def _model(choices: Choices) -> list[str]:
+    """Returns the paths that the image must then have. They are the same for any adapters, and so is plan.json."""
+    write_step("model", PLAN / "model", model := model_input(choices.arguments, Path("/model")))
+    write_step(
+        "adapters", PLAN / "adapters", adapters := adapters_input(choices.arguments, Path("/adapters"))
+    )
+    inputs = {
+        "words": split_words(choices.arguments["MODEL_ARGS"], "MODEL_ARGS"),
+        "load_format": model["wanted"].load_format,
+        "cross_built": choices.cross_built,
+    }
+    write_step("fit_adapters", PLAN / "fit_adapters", inputs)
+    return [path for path, wanted in ((MODEL_FOLDER, model["model"]), (ADAPTERS_RECORD, adapters)) if wanted]
+
+
 def _cpu(choices: Choices, debian: Mapping[str, list[str]], downloads: _Downloads) -> None:
     toolchain = downloads["toolchain"].layer("toolchain", [], dict.fromkeys(debian["build"], ""))
     copy_tools(toolchain, "apt/prepare-onednn.sh", "vllm_tools/common/kernels/onednn.cmake")
@@ -108,7 +125,7 @@ def main(device: str) -> None:
     slices, downloads = runtime_slices(choices, choices.arguments), _Downloads(choices)
     runtime = [pin for pins in slices.values() for pin in pins]
 
-    write_step("model", PLAN / "model", model_input(choices.arguments, Path("/model")))
+    model_paths = _model(choices)
     _packages(choices, slices, debian, downloads)
     _vllm(choices, {pin.name: pin.version for pin in runtime}, downloads["vllm"])
     {"cpu": _cpu, "cuda": _cuda}[device](choices, debian, downloads)
@@ -120,6 +137,6 @@ def main(device: str) -> None:
         choices.facts() | {"debian_left_out": sorted(lacking)},
     )
     for target, contents in expected_contents(choices, runtime, debian).items():
-        if target == "vllm-openai" and choices.arguments["MODEL"]:
-            contents["paths"] = [*contents["paths"], MODEL_FOLDER]
+        if target == "vllm-openai":
+            contents["paths"] = [*contents["paths"], *model_paths]
         write_json(PLAN / f"{target}.json", contents | origins(choices, target))

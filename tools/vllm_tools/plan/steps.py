@@ -13,8 +13,8 @@ TOOLS = Path(__file__).parents[2]
 REQUIREMENTS = TOOLS.parent / "requirements"
 # These steps import the image's packages. The others run on Debian's Python, which has `packaging` from the start.
 _IN_THE_ENVIRONMENT = (
-    *("add", "compile_cpu", "compile_cuda", "compile_flashinfer"),
-    *("cuda_home", "inspect_models", "model", "workspace"),
+    *("adapters", "add", "compile_cpu", "compile_cuda", "compile_flashinfer"),
+    *("cuda_home", "fit_adapters", "inspect_models", "model", "workspace"),
 )
 # The files and folders of TOOLS that a step reads.
 _READS = {

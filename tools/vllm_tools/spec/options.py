@@ -111,6 +111,12 @@ OPTIONS = (
     ),
     Option("MODEL_ARGS"),
     Option("MODEL_INCLUDE", flag="--model-include PATTERN", help="More of the model's files to take."),
+    Option(
+        "ADAPTERS",
+        "adapters",
+        "--adapter NAME=SOURCE",
+        "A LoRA adapter, from the Hub or a folder, to serve as NAME.",
+    ),
     *map(Option, HUB_VARIABLES),
     Option("BASE_IMAGE", default=f"debian:{SUITE}-slim", plain=True),
     Option("GATE_WAIVE", plain=True),

@@ -50,7 +50,9 @@ def download(locked: lock.ModelLock, kept: Path, folder: Path, token: str | None
     shutil.rmtree(kept / "partial", ignore_errors=True)
 
 
-def _from_hub(model: str, want: Wanted, locked: lock.ModelLock | None, folder: Path) -> dict[str, str]:
+def _from_hub(
+    model: str, want: Wanted, locked: lock.ModelLock | None, kept: Path, folder: Path
+) -> lock.ModelLock:
     network.configure()
     os.environ.update(
         HF_HOME=os.environ["TMPDIR"], HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1"
@@ -58,14 +60,14 @@ def _from_hub(model: str, want: Wanted, locked: lock.ModelLock | None, folder: P
     secret = network.SECRETS / "hf_token"
     token = secret.read_text().strip() if secret.is_file() else None
     locked = locked or hub.resolve(model, want, token)
-    download(locked, DOWNLOADS, folder, token)
-    return locked.files
+    download(locked, kept, folder, token)
+    return locked
 
 
-def _from_context(want: Wanted, locked: lock.ModelLock | None, folder: Path) -> dict[str, str]:
+def _from_context(context: Path, want: Wanted, locked: lock.ModelLock | None, folder: Path) -> dict[str, str]:
     hashes = {}
-    for name in locked.files if locked else chosen_files(CONTEXT, want):
-        hashes[name] = sha256(CONTEXT / name) if (CONTEXT / name).is_file() else ""
+    for name in locked.files if locked else chosen_files(context, want):
+        hashes[name] = sha256(context / name) if (context / name).is_file() else ""
         if locked and hashes[name] != locked.files[name]:
             raise errors.ToolError(
                 f"the model's {name} is missing, or does not have the locked hash",
@@ -73,39 +75,54 @@ def _from_context(want: Wanted, locked: lock.ModelLock | None, folder: Path) -> 
                 code="hash-mismatch",
             )
         if locked:
-            verify(name, CONTEXT / name)
+            verify(name, context / name)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(CONTEXT / name, folder / name)
+        shutil.copyfile(context / name, folder / name)
     return hashes
+
+
+def take(model: str, want: Wanted, context: Path, kept: Path, folder: Path) -> lock.ModelLock | None:
+    """Puts the files of a model or an adapter into `folder`, with their SUMS. A folder's files have no lock."""
+    locked = lock.read_lock(context)
+    if model and locked and split_name(model) not in ((locked.name, ""), (locked.name, locked.commit)):
+        raise errors.ToolError(
+            f"the build argument names {model}, and its context is locked to {locked.name}@{locked.commit}",
+            "name that in the argument, or leave the context out",
+            code="conflicting-options",
+        )
+    folder.mkdir(parents=True)
+    if any(path.name != lock.NAME for path in context.glob("*")):
+        hashes = _from_context(context, want, locked, folder)
+    else:
+        locked = _from_hub(model, want, locked, kept, folder)
+        hashes = locked.files
+    if (
+        locked and not want.is_adapter
+    ):  # A lock fixes the files, but not the arguments that they must suffice for.
+        whole.check(hashes, folder.joinpath, want)
+    print(f"Took {len(hashes)} files: {listing(hashes)}")
+    (folder / SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sorted(hashes.items())))
+    return locked
+
+
+def make_reproducible(folder: Path) -> None:
+    """The same files then give the same layers, on any machine and at any time."""
+    for path in folder.rglob("*"):
+        path.chmod(0o755 if path.is_dir() else 0o644)
+        os.utime(path, (0, 0), follow_symlinks=False)
 
 
 def main() -> None:
     asked = read_slice()
-    model, want = asked["model"], Wanted(*asked["wanted"])
-    locked = lock.read_lock(CONTEXT)
-    if locked and split_name(model) not in ((locked.name, ""), (locked.name, locked.commit)):
-        raise errors.ToolError(
-            f"MODEL is {model}, and the `model` context is locked to {locked.name}@{locked.commit}",
-            "set MODEL to that, or leave the context out",
-            code="conflicting-options",
-        )
-    (files := OUT / "files").mkdir(parents=True)
-    has_files = any(path.name != lock.NAME for path in CONTEXT.iterdir())
-    hashes = _from_context(want, locked, files) if has_files else _from_hub(model, want, locked, files)
-    if locked:  # A lock fixes the files, but not the arguments that they must suffice for.
-        whole.check(hashes, files.joinpath, want)
-    print(f"Took {len(hashes)} files: {listing(hashes)}")
-    (files / SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sorted(hashes.items())))
+    take(model := asked["model"], Wanted(*asked["wanted"]), CONTEXT, DOWNLOADS, files := OUT / "files")
     link = Path(f"{OUT}/0{own_path(model, (files / SUMS).read_bytes())}")
     for number in range(WEIGHT_LAYERS + 1):
         (OUT / str(number)).mkdir()
-    for name, number in layers({name: (files / name).stat().st_size for name in [*hashes, SUMS]}).items():
+    sizes = {str(path.relative_to(files)): path.stat().st_size for path in files.rglob("*") if path.is_file()}
+    for name, number in layers(sizes).items():
         (target := Path(f"{OUT}/{number}{FOLDER}", name)).parent.mkdir(parents=True, exist_ok=True)
         (files / name).rename(target)
     shutil.rmtree(files)
     link.parent.mkdir()
     link.symlink_to(os.path.relpath(f"{OUT}/0{FOLDER}", link.parent))
-    # The same weights then give the same layers, on any machine and at any time.
-    for path in OUT.rglob("*"):
-        path.chmod(0o755 if path.is_dir() else 0o644)
-        os.utime(path, (0, 0), follow_symlinks=False)
+    make_reproducible(OUT)

@@ -9,6 +9,8 @@ from vllm_tools.spec.errors import ToolError
 FOLDER = "/opt/adapters"
 RECORD = f"{FOLDER}/adapters.json"
 FORMAT = 1
+# The values that --max-lora-rank may have.
+RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
 class Held(NamedTuple):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
-from vllm_tools.common.model import SUMS, lock, weights, whole
+from vllm_tools.common.model import SUMS, lock, lora, weights, whole
 from vllm_tools.common.model.contents import SETTINGS, TOKENIZER, WEIGHTS, Locate, bad_model
 from vllm_tools.common.model.wanted import Wanted
 
@@ -99,8 +99,7 @@ def _refusal(names: Collection[str], want: Wanted) -> Exception:
     if "adapter_config.json" in names:
         return bad_model(
             "this is a LoRA adapter (adapter_config.json), and not a whole model",
-            "merge it into its base model, or make it a subfolder of that model "
-            "and record --enable-lora --lora-modules NAME=SUBFOLDER",
+            "name its base model as the model, and add this with --adapter NAME=SOURCE or under [model.adapters]",
         )
     if gguf := sorted(name for name in names if name.endswith(".gguf")):
         return bad_model(
@@ -124,6 +123,8 @@ def _refusal(names: Collection[str], want: Wanted) -> Exception:
 def select(names: Collection[str], locate: Locate, want: Wanted, is_repository: bool) -> list[str]:
     """The files to take, of all the model's `names`. Refuses a model that is not whole."""
     names = {name for name in names if name not in (SUMS, lock.NAME)}
+    if want.is_adapter:
+        return sorted(lora.files(names, locate) | _directly_in(names, "", _LICENCE))
     chosen = set()
     for pattern in want.include:
         if not (matches := {name for name in names if fnmatchcase(name, pattern)}):

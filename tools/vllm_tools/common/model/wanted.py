@@ -22,6 +22,10 @@ class Wanted(NamedTuple):
     needs_tokenizer: bool = True
     trusts_code: bool | None = None
     """None leaves --trust-remote-code to whoever starts the container."""
+    is_adapter: bool = False
+
+
+ADAPTER = Wanted(is_adapter=True)
 
 
 def split_words(text: str, what: str) -> list[str]:

@@ -14,7 +14,7 @@ from vllm_tools.common.model import (
     references,
     split_name,
 )
-from vllm_tools.image.start import arguments
+from vllm_tools.image.start import arguments, image_adapters
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.secrets import hide
 
@@ -65,7 +65,7 @@ def _switched_off(words: list[str], options: arguments.Options) -> list[str]:
 def apply(
     command: list[str], words: list[str], environ: MutableMapping[str, str]
 ) -> tuple[list[str], list[str]]:
-    """The command and its arguments, with the image's model and its recorded arguments in them.
+    """The command and its arguments, with the image's model, its adapters and its recorded arguments in them.
 
     For that model, `environ` puts the Hub's client offline, so that its code cannot fetch what is not locked.
     """
@@ -83,7 +83,8 @@ def apply(
     if is_meant(words, held):
         path = _path(held)
         kept = [*arguments.without(_recorded(environ, path), options), *_switched_off(words, options)]
-        words = [*flag, path, *kept, *arguments.without(words, ["", "model", "revision"])]
+        kept += arguments.without(words, ["", "model", "revision"])
+        words = [*flag, path, *image_adapters.added(kept, image_adapters.held())]
         if not references.may_download(options):
             environ.setdefault("HF_HUB_OFFLINE", "1")
     elif held and (named or "model" not in options):

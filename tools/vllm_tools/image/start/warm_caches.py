@@ -19,7 +19,7 @@ from vllm_tools.spec import secrets
 
 # Settings that change no compiled code.
 _HARMLESS = re.compile(
-    r"--(host|port|uds|api-key|hf-token|served-model-name|config|model|seed|root-path|middleware|response-role"
+    r"--(host|port|uds|api-key|hf-token|served-model-name|config|model|lora-modules|seed|root-path|middleware|response-role"
     r"|kv-cache-memory-bytes|gpu-memory-utilization|shutdown-timeout|(no-)?enable-prefix-caching"
     r"|(ssl|allow|allowed|uvicorn|chat-template|tool|h11)(-.*)?|enable-auto-tool-choice|.*\blog(ging)?\b.*)"
     r"|VLLM_(API_KEY|HOST_IP|PORT|NO_USAGE_STATS|DO_NOT_TRACK|CPU_KVCACHE_SPACE|LOG.*|.*_(ROOT|CACHE|TIMEOUT.*))"
