@@ -46,7 +46,11 @@ FILES = {
         f"{SITE}/{name}-1.dist-info/METADATA": f"Name: {name}\nVersion: 1\n{more}"
         for name, more in METADATA.items()
     },
-    **{f"{SITE}/{name}-1.dist-info/direct_url.json": "{}" for name in ("added", "linked")},
+    **{
+        f"{SITE}/{name}-1.dist-info/direct_url.json": '{"url": "file:///a.whl"}'
+        for name in ("added", "linked")
+    },
+    f"{SITE}/in-file-1.dist-info/direct_url.json": '{"url": "https://example.com/a.whl"}',
     f"{SITE}/in-file-1.dist-info/licenses/LICENSE": APACHE,
     f"{SITE}/own-terms-1.dist-info/licenses/LICENSE": "Not under the MIT License.",
     f"{SITE}/linked-1.dist-info/sboms/a.json": json.dumps({"bomFormat": "CycloneDX", "components": LISTED}),
@@ -123,6 +127,7 @@ def test_each_python_package_has_its_files_hash_and_debians_own_is_listed_once(c
 def test_a_private_package_is_not_a_pypi_project(components):
     purls = [components[name]["purl"] for name in ("acme", "added", "marked", "linked")]
     assert purls == ["pkg:generic/acme@1", "pkg:generic/added@1", "pkg:generic/marked@1", "pkg:pypi/linked@1"]
+    assert components["in-file"]["purl"] == "pkg:pypi/in-file@1"
 
 
 @pytest.mark.parametrize(

@@ -246,10 +246,12 @@ def test_a_wheel_of_another_vllm_needs_its_own_label(plan, tmp_path):
 def test_the_plan_names_the_lock_files_in_use_and_the_private_wheels(plan, tmp_path):
     for name in ("acme", "aiohttp"):
         make_wheel(tmp_path, name, "9")
-    made = origins(plan(PYPI | {"EXTRAS": "ray"}), "vllm-openai")
+    made = origins(
+        plan(PYPI | {"EXTRAS": "ray", "WITH": "timm\nBy_URL @ https://example.com/a.whl"}), "vllm-openai"
+    )
     names = ("0.33.0/cpu-pypi/extra-ray.txt", "0.33.0/cpu-pypi/runtime.txt", "0.33.0/release.json")
     assert made["lock"] == {name: sha256(LOCKS / name) for name in names}
-    assert made["private"] == ["acme"]
+    assert made["private"] == ["acme", "by-url"]
 
 
 def test_each_target_expects_its_own_packages_and_never_the_generic_triton(plan):

@@ -133,7 +133,7 @@ def python_packages(files: dict[str, int], owners: Owners, sizes: bool) -> list[
             "location": location,
             "bundled_in": owner.get("name", ""),
             "from_debian": owner.get("kind") == "debian",
-            "direct": os.path.isfile(f"{info}/direct_url.json"),
+            "from_file": '"file:' in read(f"{info}/direct_url.json"),
             "private": any(line.startswith("Private ::") for line in metadata.get_all("Classifier", [])),
             "sboms": {os.path.basename(each): read(each) for each in sorted(glob(f"{escape(info)}/sboms/*"))},
             "size": 0,

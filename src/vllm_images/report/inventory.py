@@ -202,15 +202,16 @@ def _with_origins(packages: list[dict[str, Any]], locks: Locks, plan: dict[str, 
             key: printable(value) if isinstance(value, str) else value for key, value in package.items()
         }
         fields["licences"] = [printable(licence) for licence in package["licences"]]
-        name, direct = canonicalize_name(package["name"]), fields.pop("direct", False)
+        name, from_file = canonicalize_name(package["name"]), fields.pop("from_file", False)
         is_locked = package.get("location", "").startswith(LOCKED_ENVIRONMENT)
         if is_locked and package["bundled_in"]:
             fields["digest"] = by_name.get(package["bundled_in"], "")
         elif is_locked:
             digest = digests.get((name, canonicalize_version(package["version"])), "")
             fields["digest"] = by_name[package["name"]] = digest
-            # Other projects install public packages from files, and so `direct` tells only in an image of ours.
-            added_from_file = direct and plan and name not in plan.get("packages", ())
+            # Other projects install public packages from files, so this counts only in an image of ours.
+            # A URL does not count, because a pylock.toml gives one for every package.
+            added_from_file = from_file and plan and name not in plan.get("packages", ())
             fields["private"] = bool(
                 fields.get("private") or name in plan.get("private", ()) or added_from_file
             )

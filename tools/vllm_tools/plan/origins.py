@@ -4,11 +4,14 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
+
 from vllm_tools.plan.additions import RECORD, read_text
 from vllm_tools.plan.choices import Choices
 from vllm_tools.plan.steps import REQUIREMENTS
 from vllm_tools.spec.changes import FROM_IMAGE_FILE
 from vllm_tools.spec.extras import lock_groups
+from vllm_tools.spec.facts import normalise
 from vllm_tools.spec.requirements import read_lock
 
 _LATER = {"vllm-test": ["test"], "vllm-dev": ["test", "dev"]}
@@ -22,7 +25,8 @@ def _digest(path: Path) -> str:
 def _private(choices: Choices, target: str) -> set[str]:
     """A file that stands for vLLM or a locked package is a build of that project, and has its advisories."""
     own = {name for name, local in choices.additions.local.items() if not local.replaces}
-    wheels = choices.wheelhouse.keys() - {"vllm", "triton"}
+    by_url = {normalise(each.name) for each in map(Requirement, choices.requirements) if each.url}
+    wheels = {*choices.wheelhouse, *by_url} - {"vllm", "triton"}
     for path in choices.lock_folder.glob("*.txt") if wheels else ():
         wheels -= read_lock(path, choices.arch).keys()
     return own | wheels | ({"vllm-test-utils"} if target in _LATER else set())
