@@ -12,6 +12,7 @@ from support.layers import layers
 from support.probed_server import Server
 from support.projects import write_image_file
 from support.tiny_model import V_PROJ, write_lora
+from vllm_images.report import attestations
 from vllm_tools.common.model import adapters
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
@@ -79,6 +80,14 @@ def test_plain_docker_build_takes_adapters_from_a_context(hosts, model, containe
     assert "has no folder legal" in builds.run_docker(engine, [*command, "--build-arg=ADAPTERS=legal"]).stderr
     succeeds(builds.run_docker(engine, [*command, "--build-arg=ADAPTERS=support"]))
     assert held(containers, tag) == {"support": ""}
+    made = attestations(engine, tag)
+    components = made["cyclonedx"]["components"]
+    assert {each["name"] for each in components if each["type"] == "machine-learning-model"} == {
+        "tiny",
+        "support",
+    }
+    inputs = made["slsaprovenance1"]["buildDefinition"]["resolvedDependencies"]
+    assert {"model", "adapters/support"} <= {each["name"] for each in inputs}
 
 
 def test_a_hub_adapter_is_locked_and_fetch_takes_it_offline(hosts, model, containers, tmp_path):
