@@ -80,7 +80,8 @@ TestModel = Annotated[
     Option(metavar="NAME|DIR", help="The model to test with. The default is the image's, or a small one."),
 ]
 StartSeconds = Annotated[
-    float, Option(metavar="SECONDS", min=1, help="The time allowed for each server to start.")
+    float,
+    Option(metavar="SECONDS", min=1, help="The time allowed for the doctor, each start and each answer."),
 ]
 NoServerTest = Annotated[bool, Option("--no-server-test", help="Run only the doctor.")]
 

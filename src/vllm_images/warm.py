@@ -135,7 +135,9 @@ def _judge(cold: report.Report, warmed: report.Report) -> None:
             code="warm-failed",
         )
     if not cold.answers:
-        ui.warn("No answers were compared, since the model gives no log-probabilities or vectors for a text.")
+        ui.warn(
+            "No answers were compared, since the model gave no log-probabilities, vectors, scores or words."
+        )
     else:
         ui.say(
             f"Its answers are the same{'' if cold.answers == warmed.answers else ', apart from rounding'}."

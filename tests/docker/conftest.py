@@ -17,7 +17,7 @@ TARGETS = {"image": "vllm-openai", "test_image": "vllm-test", "dev_image": "vllm
 # The files whose slow tests make up each suite. Those of any other file belong to `contents`.
 SUITES = {
     "contents": "",
-    "serving": "compose crashes disaggregated extras lifecycle official_image_guide vllms_own_tests",
+    "serving": "compose crashes disaggregated extras helm kinds lifecycle official_image_guide vllms_own_tests",
     "fast-start": "fast_start",
     "models": "adapters model_layers ready_to_serve",
     "builds": "debian_fix extras_builds installed_command planted_faults stand_in_builds team_image",

@@ -1,16 +1,21 @@
-"""`vllm-images test`. Its checks pass on a real server in test_serving.py, and here each one meets its fault."""
+"""`vllm-images test`. Its checks pass on a real server in test_serving.py, and here each one meets its fault.
 
-from contextlib import ExitStack
+The faults of a model need no container, and are in tests/unit/test_tasks.py.
+"""
+
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import islice
 from xml.etree import ElementTree
 
 import pytest
 
 from support import builds, manifests
 from support.command import vllm_images
+from vllm_images import acceptance
 from vllm_images.acceptance import checks
-from vllm_images.acceptance.checks import Failed
 from vllm_images.acceptance.pod import prepare_pod
+from vllm_images.acceptance.results import Failed, junit
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +67,6 @@ def test_the_server_runs_under_the_manifests_rules(pod):
     ("options", "check", "message"),
     [
         (["--env=VLLM_STAND_IN_FAULT=crashes"], checks.starts, "status 1 before it was ready"),
-        (["--env=VLLM_STAND_IN_FAULT=is mute"], checks.answers, "it said ''"),
-        (["--env=VLLM_STAND_IN_FAULT=does not stream"], checks.streams, "0 pieces"),
         (["--no-healthcheck"], checks.turns_healthy, "no health check"),
         (
             ["--env=VLLM_STAND_IN_FAULT=ignores SIGTERM", "--env=STOP_GRACE_SECONDS=60"],
@@ -99,10 +102,26 @@ def test_a_missing_image_cannot_be_tested(engine, tmp_path):
 
 
 @pytest.mark.cpu
-def test_a_start_that_takes_longer_than_the_timeout_fails(tiny, model, containers):
-    slow = containers.derive(tiny, "ENV VLLM_STAND_IN_LOAD_SECONDS=600")
+def test_the_timeout_applies_to_the_doctor_and_to_the_start(tiny, model, containers):
+    lines = "ENV VLLM_STAND_IN_LOAD_SECONDS=600\nCOPY slow.py /opt/venv/lib/python3.13/site-packages/torch/__init__.py"
+    slow = containers.derive(tiny, lines, {"slow.py": "import time; time.sleep(600)"})
     done = vllm_images("test", slow, "--model", model, "--timeout", "1")
     assert "failed   server: starts: it did not become ready within 1 s" in done.stdout
+    assert "doctor: vllm-op: could not check: it did not finish within 1 s" in done.stdout
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("fault", "outcomes_of_the_first_server"),
+    [("is mute", "passed failed failed passed"), ("dies when asked", "passed failed skipped skipped")],
+)
+def test_a_failed_servers_log_is_shown_once(pod, fault, outcomes_of_the_first_server):
+    faulty = replace(pod, options=[*pod.options, f"--env=VLLM_STAND_IN_FAULT={fault}"])
+    with closing(acceptance._servers(faulty, 120)) as results:
+        cases = list(islice(results, 4))
+    assert " ".join(case.outcome for case in cases) == outcomes_of_the_first_server
+    assert junit("image", cases).count(b"compiled its kernel") == 1
+    assert ("error in the log was: ValueError: a planted reason" in cases[1].lines()) == ("dies" in fault)
 
 
 @pytest.mark.cuda

@@ -4,11 +4,14 @@ It loads no model: a chat's answer names the stand-in and repeats the question.
 Like vLLM, it binds its port first, shares that port with other servers, and listens only once it has "loaded",
 which takes VLLM_STAND_IN_LOAD_SECONDS. It has a worker, and ends with status 0 when that dies.
 Its own check of a key covers only /v1, and a --middleware may refuse any request.
-VLLM_STAND_IN_FAULT plants a fault: `crashes`, `is mute`, `does not stream` or `ignores SIGTERM`.
+VLLM_STAND_IN_TASK is a key of ROUTES, and gives it the routes that vLLM has for such a model.
+VLLM_STAND_IN_FAULT plants a fault, such as `crashes`, `is mute`, `gives NaN` or `is constant`.
 """
 
 import argparse
 import asyncio
+import email
+import io
 import json
 import os
 import pkgutil
@@ -18,16 +21,116 @@ import socketserver
 import sys
 import threading
 import time
+import wave
+import zlib
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 NAME = "stand-in vLLM"
 FAULT = os.environ.get("VLLM_STAND_IN_FAULT")
+TASK = os.environ.get("VLLM_STAND_IN_TASK", "chat")
+_TEXT, _SPEECH = "/v1/chat/completions /v1/completions", "/v1/audio/transcriptions"
+ROUTES = {
+    **dict.fromkeys(("chat", "completion", "reasoning"), _TEXT),
+    "transcription": _SPEECH,
+    "chat and transcription": f"{_TEXT} {_SPEECH}",
+    **dict.fromkeys(("embedding", "token embedding"), "/v1/embeddings /rerank /pooling"),
+    "reranking": "/classify /rerank /pooling",
+    "classification": "/classify /pooling",
+    "pooling": "/v1/embeddings /pooling",
+    "realtime": "",
+}
 
 
 def answer_to(question):
     return f"The {NAME} was asked: {question}"
+
+
+def error(status, message):
+    return status, {"error": {"message": message, "code": status}}
+
+
+def stream(choices):
+    events = [*({"choices": [choice]} for choice in choices), {"choices": [], "usage": {}}]
+    if FAULT == "breaks off":
+        events.append(error(500, "a planted error")[1])
+    return "".join(f"data: {event}\n\n" for event in (*map(json.dumps, events), "[DONE]"))
+
+
+def generate(request, question):
+    if FAULT == "dies when asked":
+        print("ValueError: a planted reason", *["and a long traceback"] * 300, sep="\n", flush=True)
+        os._exit(1)
+    time.sleep(1 if FAULT == "is slow" else 0)
+    repeats = FAULT in ("gives NaN", "is constant", "is weak")
+    is_mute = FAULT == "is mute" or (FAULT, request.get("model")) == ("has a mute adapter", "legal")
+    text = "" if is_mute else "!" * 16 if repeats else answer_to(question)
+    field = "reasoning" if TASK == "reasoning" else "content"
+
+    def choice(key, text):
+        return (
+            {key: {"role": "assistant", "content": None, field: text}}
+            if "messages" in request
+            else {"text": text}
+        )
+
+    if request.get("stream") and FAULT != "does not stream":
+        return 200, stream(choice("delta", letter) for letter in text)
+    whole = choice("message", text)
+    whole["finish_reason"] = "length" if TASK == "reasoning" and FAULT != "only reasons" else "stop"
+    if request.get("logprobs"):
+        if FAULT == "gives NaN":
+            return error(400, "Out of range float values are not JSON compliant: nan")
+        odds = [-2.0, -2.0 if FAULT == "is constant" else -1.0]
+        steps = [{"logprob": each} for each in odds]
+        whole["logprobs"] = {"content": steps} if "messages" in request else {"token_logprobs": odds}
+        whole["logprobs"]["top_logprobs"] = [{"!": each} for each in odds]
+    return 200, {"choices": [{"index": 0, **whole}]}
+
+
+def transcribe(request):
+    if FAULT == "has no decoder":
+        return error(400, "Invalid or unsupported audio file.")
+    with wave.open(io.BytesIO(request["file"])) as recording:
+        is_silent = not any(recording.readframes(recording.getnframes()))
+    heard = {
+        None: "The weather is good today.",
+        "is foreign": "Das Wetter.",
+        "is mute": "",
+        "gives NaN": "!" * 16,
+    }
+    text = "you" if is_silent else heard.get(FAULT, "you")
+    return 200, stream([{"delta": {"content": text}}]) if request.get("stream") else {"text": text}
+
+
+def vector(text):
+    """Texts that share words are near each other."""
+    words = str(text).lower().strip("?.").split()
+    counts = [float(sum(zlib.crc32(word.encode()) % 64 == place for word in words)) for place in range(64)]
+    broken = {
+        "is mute": [],
+        "gives NaN": [*counts[1:], None],
+        "is constant": [0.5] * 64,
+        "is nearly constant": [0.5 + count / 10_000 for count in counts],
+        "gives zeros": [count * ("paris" in words) for count in counts],
+        "ranks wrongly": [3.0 * words.count("paris") + words.count("dough"), 1.0],
+    }
+    return broken.get(FAULT, counts)
+
+
+def pool(route, request):
+    if route == "/rerank":
+        scores = [len(set(request["query"].split()) & set(each.split())) for each in request["documents"]]
+        wrong = {"gives NaN": [None, 1], "is constant": [1, 1], "ranks wrongly": scores[::-1], "is mute": []}
+        ranked = reversed(list(enumerate(wrong.get(FAULT, scores))))
+        return 200, {"results": [{"index": index, "relevance_score": score} for index, score in ranked]}
+    if (route, TASK) == ("/v1/embeddings", "pooling"):
+        return error(501, "The model does not support Embeddings API")
+    texts = [request["input"]] if isinstance(request["input"], str) else request["input"]
+    field = {"/v1/embeddings": "embedding", "/classify": "probs", "/pooling": "data"}[route]
+    by_token = TASK in ("token embedding", "pooling")
+    return 200, {"data": [{field: [vector(text)] * 2 if by_token else vector(text)} for text in texts]}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -60,29 +163,43 @@ class Handler(BaseHTTPRequestHandler):
             asyncio.run(middleware(app)(scope, None, send))
         return bool(sent)
 
+    def read_request(self):
+        content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.headers.get_content_type() != "multipart/form-data":
+            return json.loads(content or "{}")
+        form = email.message_from_bytes(
+            f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode() + content
+        )
+        fields = {part.get_param("name", header="Content-Disposition"): part for part in form.get_payload()}
+        return {name: part.get_payload(decode=bool(part.get_filename())) for name, part in fields.items()}
+
     def reply(self):
-        model = self.server.model
-        request = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        model, request = self.server.model, self.read_request()
         if self.is_refused():
             return 401, {"error": "Unauthorized"}
-        if request.get("model", model) != model:
-            return 404, {"error": {"message": f"This server has no model {request['model']}.", "code": 404}}
+        adapters = ["legal"] if FAULT in ("has an adapter", "has a mute adapter") else []
+        if request.get("model", model) not in (model, *adapters):
+            return error(404, f"This server has no model {request['model']}.")
         text = request["messages"][-1]["content"] if "messages" in request else request.get("prompt", "")
+        if "messages" in request and TASK == "completion":
+            return error(400, "There is no default, so you must provide a chat template.")
+        if "messages" in request and FAULT == "has a broken template":
+            return error(400, "a planted error in the template")
         match self.command, self.path:
             case "GET", "/health":
                 return 200, None
             case "GET", "/v1/models":
-                return 200, {"object": "list", "data": [{"id": model, "object": "model"}]}
+                children = [{"id": name, "object": "model", "parent": model} for name in adapters]
+                return 200, {"object": "list", "data": [{"id": model, "object": "model"}, *children]}
             case "POST", "/tokenize":
                 return 200, {"count": len(text.encode()), "tokens": list(text.encode())}
-            case "POST", "/v1/chat/completions" if request.get("stream") and FAULT != "does not stream":
-                events = [json.dumps({"choices": [{"delta": {"content": each}}]}) for each in answer_to(text)]
-                return 200, "".join(f"data: {event}\n\n" for event in (*events, "[DONE]"))
-            case "POST", "/v1/chat/completions":
-                message = {"role": "assistant", "content": "" if FAULT == "is mute" else answer_to(text)}
-                choice = {"index": 0, "message": message, "finish_reason": "stop"}
-                return 200, {"object": "chat.completion", "model": model, "choices": [choice]}
-        return 404, {"detail": "Not Found"}
+            case _, path if path not in ROUTES[TASK].split():
+                return 404, {"detail": "Not Found"}
+            case "GET", _:
+                return 405, {"detail": "Method Not Allowed"}
+            case _, path if path in _TEXT.split():
+                return generate(request, text)
+        return transcribe(request) if self.path == _SPEECH else pool(self.path, request)
 
 
 class Server(ThreadingHTTPServer):

@@ -22,6 +22,7 @@ from vllm_images.model import Model
 from vllm_images.network import Network
 from vllm_images.serve import checks
 from vllm_images.serve.plan import Plan
+from vllm_tools.common import tasks
 from vllm_tools.image.start.system import System
 from vllm_tools.spec.errors import ToolError
 
@@ -147,8 +148,8 @@ def test_secrets_go_by_name_and_host_paths_stay_behind(monkeypatch, tmp_path):
     assert {"--env=HF_TOKEN", "--mount=type=volume,source=mine,target=/cache"} <= set(
         planned.create_arguments()
     )
-    assert "s3cret" not in shlex.join(planned.create_arguments()) + planned.curl(chat=True)
-    assert planned.curl(chat=True).endswith('Bearer $VLLM_API_KEY"')
+    assert "s3cret" not in shlex.join(planned.create_arguments()) + planned.curl(tasks.CHAT)
+    assert planned.curl(tasks.CHAT).endswith('Bearer $VLLM_API_KEY"')
 
 
 def test_a_token_file_that_is_not_text_gets_a_warning(tmp_path, capsys):
@@ -186,9 +187,9 @@ def test_the_ca_is_relabelled_under_selinux(monkeypatch, tmp_path):
 
 
 def test_the_curl_line_names_the_served_model():
-    body = json.loads(shlex.split(plan("--served-model-name", "it's").curl(chat=True))[-1])
+    body = json.loads(shlex.split(plan("--served-model-name", "it's").curl(tasks.CHAT))[-1])
     assert (body["model"], body["temperature"]) == ("it's", 0)
-    assert plan().curl(chat=False) == "curl http://127.0.0.1:8123/v1/models"
+    assert plan().curl(None) == "curl http://127.0.0.1:8123/v1/models"
 
 
 def test_a_model_folder_is_mounted_read_only_for_a_user_who_can_read_it(tmp_path):

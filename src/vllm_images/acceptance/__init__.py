@@ -3,17 +3,17 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 from vllm_images import gpus, ui
 from vllm_images.acceptance import checks
 from vllm_images.acceptance.pod import Pod, prepare_pod
-from vllm_images.acceptance.results import Case, junit, totals
+from vllm_images.acceptance.results import Case, Failed, Skipped, junit, totals
 from vllm_images.doctor import examine
 from vllm_images.engine import Engine, labels_of, require_image
 from vllm_images.serve.checks import engine_fits
-from vllm_images.serve.container import Server
+from vllm_images.serve.container import Server, error_in
 from vllm_tools.image.verify.doctor.report import COULD_NOT_CHECK
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.findings import Finding
@@ -32,13 +32,22 @@ SERVERS: tuple[dict[str, Callable[[Server], str]], ...] = (
 )
 
 
-def _run(name: str, check: Callable[[], str], server: Server) -> Case:
+def _run(name: str, check: Callable[[Server], str], server: Server) -> Case:
     started = time.monotonic()
     try:
-        finding = Finding(name, "ok", check())
-    except checks.Failed as failure:
-        finding = Finding(name, "fault", str(failure), [server.log()])
+        finding = Finding(name, "ok", check(server))
+    except Skipped as reason:
+        finding = Finding(name, "skipped", str(reason))
+    except Failed as failure:
+        finding = Finding(name, "fault", str(failure), fix=failure.fix)
     return Case("server", finding, time.monotonic() - started)
+
+
+def _with_log(case: Case, log: str) -> Case:
+    """A terminal gets only the log's end, and vLLM gives the reason long before that."""
+    errors = list(filter(None, map(error_in, log.splitlines())))
+    details = [log.rstrip(), *(f"The last error in the log was: {error}" for error in errors[-1:])]
+    return case._replace(finding=case.finding._replace(details=details))
 
 
 def _skipped(reason: str, *groups: dict[str, Callable[[Server], str]]) -> list[Case]:
@@ -48,18 +57,22 @@ def _skipped(reason: str, *groups: dict[str, Callable[[Server], str]]) -> list[C
 def _servers(pod: Pod, timeout: float) -> Iterator[Case]:
     for number, group in enumerate(SERVERS):
         with pod.server() as server:
-            for name, check in group.items():
-                is_start = check is checks.starts
-                run = partial(checks.starts, server, timeout) if is_start else partial(check, server)
-                yield (result := _run(name, run, server))
-                if is_start and result.outcome == "failed":
-                    yield from _skipped("the server did not start", *SERVERS[number:])[1:]
+            is_log_shown = False
+            for done, (name, check) in enumerate(group.items(), 1):
+                case = _run(name, check, replace(server, timeout=timeout))
+                if case.outcome != "failed":
+                    yield case
+                    continue
+                yield case if is_log_shown else _with_log(case, server.log())
+                is_log_shown = True
+                if check is checks.starts or (done < len(group) and not checks.is_up(server)):
+                    yield from _skipped("the server is down", *SERVERS[number:])[done:]
                     return
 
 
 def _results(engine: Engine, image: str, model: str, timeout: float, server_test: bool) -> Iterator[Case]:
     labels, gpu = labels_of(require_image(engine, image)), bool(gpus.offered_flag(engine))
-    report = examine(engine, image, gpu and labels.get("vllm-images.device") != "cpu")
+    report = examine(engine, image, gpu and labels.get("vllm-images.device") != "cpu", timeout)
     yield from (Case("doctor", finding) for finding in report.findings)
     if not server_test:
         yield from _skipped("left out by --no-server-test", *SERVERS)

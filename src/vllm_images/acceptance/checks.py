@@ -3,19 +3,26 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import httpx
 
+from vllm_images.acceptance.judges import JUDGES, said
+from vllm_images.acceptance.results import Failed, Refused, Skipped
 from vllm_images.serve import DEFAULT_MODEL
-from vllm_images.serve.container import START_SECONDS, Server
+from vllm_images.serve.container import Server, send
+from vllm_tools.common import tasks
+from vllm_tools.common.tasks import Request
+from vllm_tools.spec.errors import ToolError
 
 HEALTH_SECONDS = 90
 STOP_SECONDS = 10
 END_SECONDS = 300
-QUESTION = "What is the capital of France?"
+_TOKENS = 32
+_MORE_TIME = "If the machine is slow, allow more time with --timeout SECONDS."
 # Prints the name of the process that it has killed. Without workers, the engine core runs the model.
 _KILL_A_WORKER = """
 import contextlib, glob, os
@@ -29,15 +36,11 @@ os.kill(names[name], 9)
 """
 
 
-class Failed(AssertionError):
-    """The image did not pass a check."""
-
-
-def _wait(happened: Callable[[], bool], seconds: float, what: str) -> str:
+def _wait(happened: Callable[[], bool], seconds: float, what: str, fix: str = "") -> str:
     started = time.monotonic()
     while not happened():
         if time.monotonic() - started > seconds:
-            raise Failed(f"it did not {what} within {seconds:g} s")
+            raise Failed(f"it did not {what} within {seconds:g} s", fix)
         time.sleep(0.5)
     return f"after {time.monotonic() - started:.0f} s"
 
@@ -47,74 +50,106 @@ def _state(server: Server) -> dict[str, Any]:
 
 
 @contextmanager
-def _asking(server: Server, **request: Any) -> Iterator[httpx.Response]:
-    """As a chat if the model has a template for that, and otherwise as a text to continue."""
-    chat = {"model": server.model, "messages": [{"role": "user", "content": QUESTION}]}
+def _client(server: Server) -> Iterator[httpx.Client]:
     try:
         with server.http() as http:
-            path, body = "/v1/chat/completions", chat
-            if http.post("/tokenize", json=chat).status_code == httpx.codes.BAD_REQUEST:
-                path, body = "/v1/completions", {"model": server.model, "prompt": "The capital of France is"}
-            with http.stream(
-                "POST", path, json={**body, "temperature": 0, "max_tokens": 16, **request}
-            ) as reply:
-                if not reply.is_success:
-                    raise Failed(
-                        f"{path} returned {reply.status_code}: {reply.read().decode(errors='replace')}"
-                    )
-                yield reply
-    except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
+            yield http
+    except httpx.TimeoutException as error:
+        raise Failed(f"no answer came within {server.timeout:g} s", _MORE_TIME) from error
+    except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise Failed(f"no valid answer came: {error!r}") from error
 
 
-def _text(reply: dict[str, Any]) -> str:
-    choice = reply["choices"][0]
-    return str(
-        (choice.get("message") or choice.get("delta") or {}).get("content") or choice.get("text") or ""
-    )
+def _tasks(http: httpx.Client) -> list[Request]:
+    if not (found := tasks.find(partial(send, http))):
+        raise ToolError(
+            "The server offers no task that can be judged, such as chat, embedding or transcription.",
+            "Add --no-server-test to run only the doctor.",
+        )
+    return found
 
 
-def _judged(server: Server, text: str) -> str:
-    """Only the default model's answer is known."""
-    if not text.strip() or (server.model == DEFAULT_MODEL and "Paris" not in text):
-        raise Failed(f"asked {QUESTION!r}, it said {text!r}")
-    return repr(text)
+@contextmanager
+def _asking(http: httpx.Client, server: Server, request: Request) -> Iterator[httpx.Response]:
+    if request.kind == tasks.TRANSCRIPTION.kind:
+        request = request.but(max_completion_tokens=_TOKENS)
+    elif request.kind in (task.kind for task in tasks.GENERATING):
+        request = request.but(max_tokens=request.body.get("max_tokens", _TOKENS))
+    method, headers, content = request.but(model=server.model).encoded()
+    with http.stream(method, request.route, headers=headers, content=content) as reply:
+        if not reply.is_success:
+            if tasks.UNDECODED in (text := reply.read().decode(errors="replace")):
+                raise Refused(tasks.NO_DECODER.cause, f"To fix that, {tasks.NO_DECODER.fix}.")
+            failure = Refused if reply.is_client_error else Failed
+            raise failure(f"{request.route} returned {reply.status_code}: {text}")
+        yield reply
 
 
-def starts(server: Server, seconds: float = START_SECONDS) -> str:
+def is_up(server: Server) -> bool:
+    with suppress(httpx.TransportError), server.http() as http:
+        return http.get("/health", timeout=5).is_success
+    return False
+
+
+def starts(server: Server) -> str:
     def is_ready() -> bool:
         if not (state := _state(server))["Running"]:
             raise Failed(f"it ended with status {state['ExitCode']} before it was ready")
-        with suppress(httpx.TransportError), server.http() as http:
-            return http.get("/health", timeout=5).is_success
-        time.sleep(1)
-        return False
+        if not (ready := is_up(server)):
+            time.sleep(1)
+        return ready
 
-    return _wait(is_ready, seconds, "become ready")
+    return _wait(is_ready, server.timeout, "become ready", _MORE_TIME)
+
+
+def _judged(http: httpx.Client, server: Server, task: Request) -> str:
+    def ask(request: Request) -> Any:
+        with _asking(http, server, request) as reply:
+            return json.loads(reply.read())
+
+    return JUDGES[task.kind](ask, task)
 
 
 def answers(server: Server) -> str:
-    with _asking(server) as reply:
-        return _judged(server, _text(json.loads(reply.read())))
+    """The model in each of its tasks, and each LoRA adapter in the main one."""
+    with _client(server) as http:
+        main, *others = _tasks(http)
+        seen = [f"{main.kind}: {_judged(http, server, main)}"]
+        if server.model == DEFAULT_MODEL and "Paris" not in seen[0]:  # Only this model's answer is known.
+            raise Failed(f"the answer to {tasks.QUESTION!r} is wrong: {seen[0]}")
+        for task in others:
+            try:
+                seen.append(f"{task.kind}: {_judged(http, server, task)}")
+            except Refused as refusal:  # A chat model that can also hear is often served for text alone.
+                seen.append(f"no {task.kind}: {refusal}. {refusal.fix}".strip())
+        for adapter in (each["id"] for each in http.get("/v1/models").json()["data"] if each.get("parent")):
+            try:
+                seen.append(f"adapter {adapter}: {_judged(http, replace(server, model=adapter), main)}")
+            except Failed as failure:
+                raise Failed(f"adapter {adapter}: {failure}", failure.fix) from failure
+    return "; ".join(seen)
 
 
 def streams(server: Server) -> str:
-    with _asking(server, stream=True) as reply:
-        events = [line.removeprefix("data: ") for line in reply.iter_lines() if line]
-        pieces = [piece for event in events[:-1] if (piece := _text(json.loads(event)))]
-    if len(pieces) < 2 or events[-1] != "[DONE]":
+    with _client(server) as http:
+        if (task := _tasks(http)[0]) not in (*tasks.GENERATING, tasks.TRANSCRIPTION):
+            raise Skipped(f"{task.kind} has no stream")
+        with _asking(http, server, task.but(stream=True)) as reply:
+            events = [line.removeprefix("data: ") for line in reply.iter_lines() if line.startswith("data: ")]
+        chunks = [json.loads(event) for event in events if event != "[DONE]"]
+        if errors := [chunk["error"] for chunk in chunks if "error" in chunk]:
+            raise Failed(f"the stream broke off with {errors[0]}")
+        pieces = [piece for chunk in chunks for choice in chunk["choices"] for piece in said(choice) if piece]
+    if not pieces or events[-1] != "[DONE]":
         raise Failed(f"the stream had {len(pieces)} pieces of text, and ended with {events[-1:]}")
-    return f"{_judged(server, ''.join(pieces))} in {len(pieces)} pieces"
+    return f"{''.join(pieces)!r} in {len(pieces)} pieces"
 
 
 def needs_its_key(server: Server) -> str:
     """vLLM's own check covers the first route, and not the second."""
     routes = ("/v1/models", "/invocations")
-    try:
-        with replace(server, headers={}).http() as http:
-            statuses = {route: http.get(route).status_code for route in routes}
-    except httpx.HTTPError as error:
-        raise Failed(f"no answer came: {error!r}") from error
+    with _client(replace(server, headers={})) as http:
+        statuses = {route: http.get(route).status_code for route in routes}
     for route, status in statuses.items():
         if status != httpx.codes.UNAUTHORIZED:
             raise Failed(f"a request with no key reached {route}, which returned {status}")
@@ -132,10 +167,12 @@ def turns_healthy(server: Server) -> str:
 
 
 def stops_in_time(server: Server, seconds: int = STOP_SECONDS) -> str:
-    """In the middle of a stream. The default is the time that `docker stop` allows."""
-    with _asking(server, stream=True, max_tokens=128, ignore_eos=True) as reply:
-        events = reply.iter_lines()
-        next(events, None)
+    """In the middle of a stream, if the model generates text. The default is the time that `docker stop` allows."""
+    with _client(server) as http, ExitStack() as streaming:
+        if (task := _tasks(http)[0]) in tasks.GENERATING:
+            endless = task.but(stream=True, max_tokens=128, ignore_eos=True)
+            events = streaming.enter_context(_asking(http, server, endless)).iter_lines()
+            next(events, None)
         started = time.monotonic()
         server.engine.run("stop", "-t", str(seconds), server.name)
     # 143: vLLM sometimes keeps waiting for the aborted stream, and the launcher ends it.

@@ -12,6 +12,22 @@ _OUTCOMES = {"ok": "passed", "warning": "passed", "fault": "failed", "skipped": 
 _ELEMENTS = {"passed": "system-out", "failed": "failure", "skipped": "skipped", "error": "error"}
 
 
+class Failed(AssertionError):
+    """The image did not pass a check."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(cause)
+        self.fix = fix
+
+
+class Refused(Failed):
+    """The server says that it does not take such a request."""
+
+
+class Skipped(Exception):
+    """A check does not apply to the model."""
+
+
 def _safe(text: str) -> str:
     """XML has no way to hold the control characters of a server's log."""
     return "\n".join(printable(line.expandtabs()) for line in redact(text).splitlines())

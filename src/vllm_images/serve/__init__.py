@@ -1,7 +1,6 @@
 """`vllm-images serve`: one server in the foreground, gone when the command ends."""
 
 import os
-import re
 import secrets
 import signal
 import subprocess
@@ -11,6 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import httpx
 
@@ -20,16 +20,13 @@ from vllm_images.credentials import redact
 from vllm_images.engine import Engine
 from vllm_images.network import host_network
 from vllm_images.serve import checks
-from vllm_images.serve.container import Server
+from vllm_images.serve.container import Server, error_in, send
 from vllm_images.serve.plan import Plan
+from vllm_tools.common import tasks
 from vllm_tools.image.start import api_key, key_middleware
 from vllm_tools.spec.errors import ToolError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-_ERROR = re.compile(r"(\w+Error: |\berror: |Error response from daemon: ).*")
-# What vLLM's outer processes say after an inner one has given the reason.
-_ECHO = re.compile(r"initialization failed|root cause|EngineDeadError", re.IGNORECASE)
 
 
 def preflight(
@@ -115,7 +112,7 @@ def _attend(plan: Plan, server: Server, received: list[int]) -> None:
 def _watch(plan: Plan, server: Server, attached: subprocess.Popen[str], received: list[int]) -> bool:
     """Say so when the server is ready, and wait for the end. Returns whether it ever was ready."""
     started, ready = time.monotonic(), False
-    with server.http(timeout=3) as client:
+    with replace(server, timeout=3).http() as client:
         while not received and attached.poll() is None:
             with suppress(httpx.TransportError):
                 if (
@@ -129,6 +126,17 @@ def _watch(plan: Plan, server: Server, attached: subprocess.Popen[str], received
     return ready
 
 
+def _task(plan: Plan, server: httpx.Client) -> tasks.Request | None:
+    """A --config file may hold another key. Every route then seems to exist, so the task is taken to be chat."""
+    headers = {b"Authorization": f"Bearer {plan.key}".encode()}
+    with httpx.Client(base_url=server.base_url, headers=headers, trust_env=False, timeout=10) as client:
+        task = next(iter(tasks.find(partial(send, client))), None)
+        with suppress(httpx.TimeoutException):  # A refusal comes at once.
+            if task == tasks.TRANSCRIPTION and tasks.UNDECODED in send(client, tasks.TRANSCRIPTION)[1]:
+                ui.warn(f"{tasks.NO_DECODER.cause}. To fix that, {tasks.NO_DECODER.fix}.")
+    return task
+
+
 def _announce(plan: Plan, client: httpx.Client, seconds: float) -> None:
     must_be_closed = not plan.address.is_loopback and not key_middleware.opened(os.environ)
     if must_be_closed and client.get("/invocations").status_code != httpx.codes.UNAUTHORIZED:
@@ -137,22 +145,20 @@ def _announce(plan: Plan, client: httpx.Client, seconds: float) -> None:
             "Build the image again with this version of vllm-images, "
             f"or accept that with {key_middleware.OPEN_VARIABLE}='/*'.",
         )
-    # Only a model with a chat template can turn messages into tokens. A --config file may hold another key.
-    headers = {b"Authorization": f"Bearer {plan.key}".encode()}
-    chat = client.post("/tokenize", json=plan.question, headers=headers, timeout=30).status_code in (200, 401)
+    task = _task(plan, client)
     if plan.made_key:  # This is the one place that shows it, so it bypasses ui.say, which hides secrets.
         ui.console.print(
             "\nOther machines can reach this server, so it needs a key. This one lasts until it stops:\n"
             f"export {api_key.VARIABLE}={plan.made_key}"
         )
     ui.say(f"\nReady on {plan.url} after {seconds:.0f} s. Try:")
-    print(plan.curl(chat), flush=True)
+    print(plan.curl(task), flush=True)
 
 
 def _relay(log: Iterable[str], errors: list[str]) -> None:
     for line in map(redact, log):
-        if (found := _ERROR.search(line)) and not _ECHO.search(line):
-            errors[:] = [found.group().strip()]
+        if error := error_in(line):
+            errors[:] = [error]
         with suppress(OSError):  # The terminal may be gone, and the log must still be drained.
             print(line, end="", file=sys.stderr, flush=True)
 

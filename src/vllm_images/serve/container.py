@@ -13,9 +13,13 @@ from typing import Any
 import httpx
 
 from vllm_images.engine import Engine
+from vllm_tools.common.tasks import Request
 
 # How long `test` waits for a server, unless --timeout says otherwise.
 START_SECONDS = 1800
+_ERROR = re.compile(r"(\w+Error: |\berror: |Error response from daemon: ).*")
+# What vLLM's outer processes and the launcher say after an inner one has given the reason.
+_ECHO = re.compile(r"initialization failed|root cause|EngineDeadError|vLLM ended with", re.IGNORECASE)
 _NOT_LISTENING = 3
 # Runs in the container, where /proc lists only its own processes but all of the host's sockets.
 _OWNS_PORT = f"""
@@ -28,6 +32,17 @@ for descriptor in glob.glob("/proc/[0-9]*/fd/*"):
             sys.exit(0)
 sys.exit({_NOT_LISTENING})
 """
+
+
+def error_in(line: str) -> str | None:
+    """The reason for a failure, if this line of a server's log gives one."""
+    return found.group().strip() if (found := _ERROR.search(line)) and not _ECHO.search(line) else None
+
+
+def send(client: httpx.Client, request: Request) -> tuple[int, str]:
+    method, headers, content = request.encoded()
+    reply = client.request(method, request.route, headers=headers, content=content)
+    return reply.status_code, reply.text
 
 
 def earlier_server(engine: Engine, address: IPv4Address | IPv6Address, port: int) -> str | None:
@@ -49,6 +64,8 @@ class Server:
     url: str
     model: str
     headers: dict[str, str] = field(default_factory=dict)
+    timeout: float = START_SECONDS
+    """The seconds allowed for its start, and for each answer."""
 
     def start_attached(self) -> subprocess.Popen[str]:
         """In its own session the terminal's Ctrl-C misses it, so the log goes on while the server stops."""
@@ -63,8 +80,8 @@ class Server:
             start_new_session=True,
         )
 
-    def http(self, timeout: float = 300) -> httpx.Client:
-        return httpx.Client(base_url=self.url, headers=self.headers, trust_env=False, timeout=timeout)
+    def http(self) -> httpx.Client:
+        return httpx.Client(base_url=self.url, headers=self.headers, trust_env=False, timeout=self.timeout)
 
     def python(self, code: str, *arguments: str) -> subprocess.CompletedProcess[str]:
         return self.engine.run("exec", self.name, "python3", "-I", "-S", "-c", code, *arguments, check=False)
@@ -73,7 +90,7 @@ class Server:
         return dict(json.loads(self.engine.run("container", "inspect", self.name).stdout)[0])
 
     def log(self) -> str:
-        logged = self.engine.run("logs", "--tail=200", self.name, check=False)
+        logged = self.engine.run("logs", self.name, check=False)
         return logged.stdout + logged.stderr
 
     def owns_port(self, port: int, host_network: bool) -> bool:

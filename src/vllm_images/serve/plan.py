@@ -15,6 +15,7 @@ from vllm_images.engine import Engine, container_name, fields, is_rootless, look
 from vllm_images.model import Model
 from vllm_images.network import Network, shared_bundle
 from vllm_images.serve.container import Server
+from vllm_tools.common import tasks
 from vllm_tools.image.start import api_key, arguments
 from vllm_tools.image.start import fast as fast_start
 from vllm_tools.image.start.findings import MIB
@@ -74,21 +75,19 @@ class Plan:
         loopback = "[::1]" if self.address.version == 6 else "127.0.0.1"
         return f"http://{loopback if self.address.is_unspecified else self._host}:{self.port}"
 
-    @property
-    def question(self) -> dict[str, object]:
-        return {
-            "model": self.options.get("served-model-name") or self.model,
-            "messages": [{"role": "user", "content": "What is the capital of France?"}],
-        }
-
-    def curl(self, chat: bool) -> str:
+    def curl(self, task: tasks.Request | None) -> str:
         """A line to paste into a shell. It names the API key's variable, and never holds the key."""
         words = ["curl", *(["--noproxy", "*"] if self.network.proxy_variables else [])]
-        if chat:
-            body = json.dumps(self.question | {"temperature": 0, "max_tokens": 100})
-            words += [f"{self.url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
-        else:
-            words.append(f"{self.url}/v1/models")
+        words.append(self.url + (task.route if task else "/v1/models"))
+        model = {"model": self.options.get("served-model-name") or self.model}
+        if task == tasks.TRANSCRIPTION:
+            for name, value in (model | tasks.TRANSCRIPTION.body).items():
+                words += (
+                    ["-F", f'file=@"{value}"'] if name == "file" else ["--form-string", f"{name}={value}"]
+                )
+        elif task:
+            body = model | task.body | ({"max_tokens": 100} if task in tasks.GENERATING else {})
+            words += ["-H", "Content-Type: application/json", "-d", json.dumps(body)]
         return shlex.join(words) + (' -H "Authorization: Bearer $VLLM_API_KEY"' if self.key else "")
 
     def variables(self) -> dict[str, str]:

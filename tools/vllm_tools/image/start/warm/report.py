@@ -39,11 +39,17 @@ def agree(first: Report, second: Report) -> bool:
 def _close(first: list[Any], second: list[Any]) -> Iterator[bool]:
     yield len(first) == len(second)
     for one, other in zip(first, second, strict=False):
-        if not isinstance(one, dict):
-            yield math.isclose(one, other, rel_tol=_VECTOR_ROUNDING, abs_tol=_VECTOR_ROUNDING)
-            continue
-        chosen = {max(step, key=step.__getitem__) for step in (one, other)}
-        for token in chosen:
-            yield abs(one.get(token, math.inf) - other.get(token, math.inf)) <= _LOG_PROBABILITY_ROUNDING
-        if len(chosen) > 1 or next(iter(one)) != next(iter(other)):
-            return  # After a near tie, the two continue different texts.
+        if isinstance(one, dict):
+            chosen = {max(step, key=step.__getitem__) for step in (one, other)}
+            for token in chosen:
+                yield abs(one.get(token, math.inf) - other.get(token, math.inf)) <= _LOG_PROBABILITY_ROUNDING
+            if len(chosen) > 1 or next(iter(one)) != next(iter(other)):
+                return  # After a near tie, the two continue different texts.
+        elif isinstance(one, list):
+            yield from _close(one, other)
+        elif isinstance(one, str):
+            yield one == other
+        else:  # JSON has null for NaN.
+            yield None not in (one, other) and math.isclose(
+                one, other, rel_tol=_VECTOR_ROUNDING, abs_tol=_VECTOR_ROUNDING
+            )

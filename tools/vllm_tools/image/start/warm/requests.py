@@ -5,8 +5,10 @@ import json
 import random
 import socket
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from vllm_tools.common import tasks
+from vllm_tools.common.tasks import Request
 from vllm_tools.spec.errors import ToolError
 
 TEXT = "A replica is warmed before it serves."
@@ -17,7 +19,7 @@ _STRUCTURED = {
     "response_format": {"type": "json_schema", "json_schema": {"name": "state", "schema": _SCHEMA}}
 }
 _BATCH = [TEXT[:length] for length in range(len(TEXT), 0, -5)]
-_COMPLETIONS = "/v1/completions"
+_COMPLETIONS = tasks.COMPLETION.route
 _COMPARED = {"temperature": 0, "logprobs": 5, "ignore_eos": True, "return_tokens_as_token_ids": True}
 # A GPU's kernels are compiled for ranges of lengths, and anew if 16 divides the length or a count of its blocks.
 _LENGTHS = [
@@ -32,14 +34,7 @@ _LENGTHS = [
 _LONGEST_ON_A_CPU = 25
 
 
-class Request(NamedTuple):
-    kind: str
-    route: str
-    body: dict[str, Any]
-
-
-def single(device: str) -> Iterator[Request]:
-    """Sent in turn, these make every server run the same batches."""
+def _generating(task: Request) -> Iterator[Request]:
     yield Request("greedy", _COMPLETIONS, _PROMPT | _COMPARED)
     yield Request("greedy", _COMPLETIONS, _PROMPT | {"temperature": 0})
     yield Request("sampled", _COMPLETIONS, _PROMPT | _SAMPLED)
@@ -47,35 +42,48 @@ def single(device: str) -> Iterator[Request]:
     for number in (0, 1, 3, 5, 10, 20):  # Each power of two has a kernel.
         yield Request("log-probabilities", _COMPLETIONS, _PROMPT | {"logprobs": number})
     yield Request("structured", _COMPLETIONS, _PROMPT | _STRUCTURED)
-    yield Request(
-        "chat", "/v1/chat/completions", {"messages": [{"role": "user", "content": TEXT}], "max_tokens": 4}
-    )
-    yield Request("embeddings", "/v1/embeddings", {"input": TEXT})
-    yield Request("classification", "/classify", {"input": TEXT})
+    if task == tasks.CHAT:
+        yield Request("chat", task.route, {"messages": [{"role": "user", "content": TEXT}], "max_tokens": 4})
+
+
+def _given(task: Request, kind: str, texts: list[Any]) -> Request:
+    """The task's request for these texts, or lists of tokens."""
+    if task in tasks.GENERATING:
+        return Request(kind, _COMPLETIONS, _PROMPT | {"prompt": texts})
+    if task == tasks.RERANKING:  # It takes no tokens. A letter stands for each.
+        documents = [text if isinstance(text, str) else " a" * len(text) for text in texts]
+        return Request(kind, task.route, {"query": "a", "documents": documents})
+    return Request(kind, task.route, {"input": texts})
+
+
+def single(task: Request, device: str) -> Iterator[Request]:
+    """Sent in turn, these make every server run the same batches."""
+    if task == tasks.TRANSCRIPTION:
+        yield task.but(max_completion_tokens=4)
+        return
+    generates = task in tasks.GENERATING
+    yield from _generating(task) if generates else [_given(task, task.kind, [TEXT])]
     for length in _LENGTHS:
         if device != "cpu" or length <= _LONGEST_ON_A_CPU:
             tokens = random.Random(length).choices(range(10, 100), k=length)
-            yield Request("long", _COMPLETIONS, _PROMPT | _COMPARED | {"prompt": tokens})
-            yield Request("long", "/v1/embeddings", {"input": tokens})
+            yield _given(task, "long", [tokens]).but(**(_COMPARED if generates else {}))
 
 
-# Some functions are compiled once for one row, and once more for several.
-BATCHES = (
-    Request("batched", _COMPLETIONS, _PROMPT | _SAMPLED | {"prompt": _BATCH, "logprobs": 5}),
-    Request("batched", "/v1/embeddings", {"input": _BATCH}),
-    Request("batched", "/classify", {"input": _BATCH}),
-    Request("reranking", "/rerank", {"query": TEXT, "documents": _BATCH}),
-)
+def batched(task: Request) -> Iterator[Request]:
+    """Some functions are compiled once for one row, and once more for several."""
+    if task in tasks.GENERATING:
+        yield _given(task, "batched", _BATCH).but(**_SAMPLED, logprobs=5)
+    elif task != tasks.TRANSCRIPTION:
+        yield _given(task, "batched", _BATCH)
 
 
-def post(uds: str, key: str, request: Request) -> Any:
-    """The answer, or None if the model does not offer this kind of request."""
+def send(uds: str, key: str, request: Request) -> tuple[int, str]:
     client = http.client.HTTPConnection("localhost")
     client.sock = socket.socket(socket.AF_UNIX)
-    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+    method, headers, content = request.encoded()
     try:
         client.sock.connect(uds)
-        client.request("POST", request.route, json.dumps(request.body), headers)
+        client.request(method, request.route, content, headers | {"Authorization": f"Bearer {key}"})
         response = client.getresponse()
         status, answer = response.status, response.read().decode(errors="replace")
     except (OSError, http.client.HTTPException) as error:
@@ -87,12 +95,31 @@ def post(uds: str, key: str, request: Request) -> Any:
             f"a request to {request.route} failed: {answer[:300]}",
             "look for the first error in the server's log",
         )
-    return json.loads(answer) if status == http.HTTPStatus.OK else None
+    return status, answer
 
 
-def numbers(request: Request, answer: Any) -> Any:
-    """What every server must give alike: the likeliest tokens of each step, or a vector. None for a sampled answer."""
+def answered(send: tasks.Send, device: str, with_batches: bool) -> Iterator[tuple[str, Any]]:
+    """The kind of each request that the server takes, and what every server must answer alike, if anything."""
+    found = tasks.find(send)
+    for task in found:
+        for request in (*single(task, device), *(batched(task) if with_batches else ())):
+            status, answer = send(request)
+            if status == http.HTTPStatus.OK:
+                yield (
+                    request.kind,
+                    None if request.kind == "batched" else _compared(request, json.loads(answer)),
+                )
+            elif task == found[0] and tasks.UNDECODED in answer:
+                raise tasks.NO_DECODER
+
+
+def _compared(request: Request, answer: Any) -> Any:
+    """The likeliest tokens of each step, the words, or the numbers. None for a sampled answer."""
     if _COMPARED.items() <= request.body.items():
         return answer["choices"][0]["logprobs"]["top_logprobs"]
+    if "text" in answer:
+        return answer["text"].split()
+    if "results" in answer:
+        return [answer["results"][0]["relevance_score"]]
     first = answer.get("data", [{}])[0]
-    return first.get("embedding") or first.get("probs")
+    return first.get("embedding") or first.get("probs") or first.get("data")

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from vllm_tools.image.start import arguments, code_key, health, image_model, warm_caches
@@ -60,8 +61,8 @@ def main(words: list[str]) -> None:
     os.environ.update({variable: f"{caches}/{name}" for variable, name in PRIVATE_FOLDERS.items()})
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     with _serving(words, key) as seconds:
-        sent = [*requests.single(image.device if image else "cpu"), *(() if proving else requests.BATCHES)]
-        answered = [(request, answer) for request in sent if (answer := requests.post(_SOCKET, key, request))]
+        send = partial(requests.send, _SOCKET, key)
+        answered = list(requests.answered(send, image.device if image else "cpu", with_batches=not proving))
     stored, compiled = Path(STORE, folder, code), []
     if proving:  # Nothing may be written to the folder that the image was warmed in, either.
         compiled = [name for each in (caches, CACHES) for name in layer.compiled(Path(each), cpu, stored)]
@@ -70,6 +71,7 @@ def main(words: list[str]) -> None:
         added = Path(RESULT, LAYER, folder, code)
         layer.gather(Path(CACHES), cpu, stored, added, [*private, key, requests.TEXT])
         layer.record(added, hardware, warm_caches.settings(served, os.environ))
-    kinds = list(dict.fromkeys(request.kind for request, _ in answered))
-    numbers = (requests.numbers(*each) for each in answered if each[0] not in requests.BATCHES)
-    Report(hardware, seconds, kinds, list(filter(None, numbers)), compiled).write(Path(RESULT))
+    kinds = list(dict.fromkeys(kind for kind, _ in answered))
+    Report(hardware, seconds, kinds, [answer for _, answer in answered if answer], compiled).write(
+        Path(RESULT)
+    )
