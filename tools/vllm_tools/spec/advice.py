@@ -63,7 +63,8 @@ CONTAINER = {
     ),
     "shared-memory": (
         "add --shm-size {size}g (Compose: shm_size: {size}g)",
-        "mount an emptyDir with medium: Memory and sizeLimit: {size}Gi at /dev/shm",
+        "mount an emptyDir with medium: Memory and sizeLimit: {size}Gi at /dev/shm "
+        "(vLLM's Helm chart cannot, and needs the values in deploy/helm)",
         "add --bind /dev/shm if you use --contain, or else free {size} GiB in the host's /dev/shm",
     ),
     "memory-limit": (
