@@ -19,7 +19,7 @@ serve: $(CLI) ## Build what is missing, and serve MODEL on 127.0.0.1:8000
 	@exec $(CLI) serve $(CHOICES) $${MODEL:+"$$MODEL"}
 
 images: $(CLI) ## Build vllm-openai, vllm-test and vllm-dev. With DEVICE=cuda, GPU=none saves the time of compiling for a GPU
-	@$(CLI) build $(CHOICES) $${GPU:+--gpu "$$GPU"} $(TARGETS:%=--target %)
+	@$(CLI) build $(CHOICES) $(if $(filter cuda,$(DEVICE)),$${GPU:+--gpu "$$GPU"}) $(TARGETS:%=--target %)
 
 test: lint unit container-tests ## Lint, types, unit tests, the three images and their container tests
 

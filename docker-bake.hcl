@@ -73,7 +73,7 @@ target "all" {
     SOURCES                = row.sources
     BASE_IMAGE             = BASE_IMAGE
     EXTRAS                 = EXTRAS
-    GPU                    = GPU
+    GPU                    = row.device == "cuda" ? GPU : null
     PYPI_INDEX             = PYPI_INDEX
     DEBIAN_MIRROR          = DEBIAN_MIRROR
     DEBIAN_SECURITY_MIRROR = DEBIAN_SECURITY_MIRROR

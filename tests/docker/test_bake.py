@@ -69,8 +69,9 @@ def test_every_argument_is_one_that_a_dockerfile_takes(bake):
     declared = set(interface.dockerfile(dockerfile("cpu")))
     assert "PYPI_INDEX" in arguments
     for target in bake("cpu", **dict.fromkeys(arguments, "given")):
-        assert {name for name, value in target["args"].items() if value == "given"} == set(arguments)
+        assert {name for name, value in target["args"].items() if value == "given"} == {*arguments} - {"GPU"}
         assert {f"ARG {name}" for name in target["args"]} <= declared
+    assert {target["args"]["GPU"] for target in bake("cuda", GPU="none")} == {"none"}
 
 
 def test_publishing_gives_each_image_its_own_cache_and_compiles_for_x86_only(bake, tmp_path):

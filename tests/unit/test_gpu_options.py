@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -128,6 +129,15 @@ def test_the_default_is_this_machines_gpus_unless_the_image_goes_elsewhere(
     if script:
         program(tmp_path, "nvidia-smi", script)
     assert make_recipe(Request("cuda", **options), Network(), "x86_64").arguments["GPU"] == expected
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_make_passes_its_gpu_to_a_cuda_build_only(tmp_path, device):
+    program(tmp_path, "vllm-images", 'echo "$@"')
+    make = ["make", "--silent", f"--old-file={tmp_path}/vllm-images", f"BIN={tmp_path}", "images"]
+    said = subprocess.check_output([*make, f"DEVICE={device}", "GPU=none"], cwd=paths.CONTEXT, text=True)
+    assert f"--device {device}" in said
+    assert ("--gpu none" in said) == (device == "cuda")
 
 
 def test_a_remote_engine_does_not_get_this_machines_gpus(tmp_path, monkeypatch):
