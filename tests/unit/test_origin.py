@@ -206,3 +206,9 @@ def test_a_change_that_is_not_committed_shows(team, committed, changed):
 def test_an_image_file_that_is_not_committed_shows(team, committed):
     other = write_image_file(team.parent / "other", user="root")
     assert repository.labels(model.read(other))[repository.REVISION] == f"{committed}-dirty"
+
+
+def test_a_repository_that_ignores_the_image_file_is_not_its_source(team, committed):
+    (team.parent / ".gitignore").write_text("*\n")
+    assert repository.labels(model.read(write_image_file(team.parent / "other", user="root"))) == {}
+    assert repository.labels(model.read(team))[repository.REVISION] == committed

@@ -66,6 +66,9 @@ def labels(file: ImageFile) -> dict[str, str]:
         if "not a git repository" not in found.stderr:
             ui.warn(f"the image will not name its repository, because git says: {found.stderr.strip()}")
         return {}
+    # A repository that ignores the file, such as one for a home folder's settings, is not the image's source.
+    if _git(file.path.parent, "--no-literal-pathspecs", "check-ignore", "--", f"./{file.path.name}").stdout:
+        return {}
     top = Path(found.stdout.removesuffix("\n"))
     commit = _git(top, "rev-parse", "--quiet", "--verify", "HEAD").stdout.strip()
     values = {
