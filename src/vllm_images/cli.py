@@ -457,9 +457,9 @@ def fetch_command(
 @app.command("report")
 def report_command(
     image: Image,
-    output: Annotated[Path, Option(metavar="DIR", help="Where the page and the SBOM go.")] = Path(),
+    output: Annotated[Path, Option(metavar="DIR", help="Where the three files go.")] = Path(),
 ) -> None:
-    """Show what fills an image. Also write an HTML page and a CycloneDX SBOM."""
+    """Show what fills an image. Also write an HTML page, a CycloneDX SBOM and SLSA provenance."""
     from vllm_images.report import report
 
     report(engine.connect(buildx=False, create=False), image, output)

@@ -229,7 +229,7 @@ def _check_gpus(choices: Choices) -> None:
     if choices.kernels != "prebuilt" and not choices.gpus:
         raise ToolError(
             "vLLM's CUDA kernels are to be compiled, and no GPU is named to compile them for",
-            "add --gpu ARCH, such as --gpu h100 (the build argument is GPU)",
+            'add --gpu ARCH, such as --gpu h100, or gpu = ["h100"] in the image file (the build argument is GPU)',
             code="gpu-required",
         )
 
