@@ -21,7 +21,7 @@ SUITES = {
     "fast-start": "fast_start",
     "models": "adapters model_layers ready_to_serve",
     "builds": "debian_fix extras_builds installed_command planted_faults stand_in_builds team_image",
-    "shipping": "offline origin private_engine publish registry scanners",
+    "shipping": "offline origin other_hosts private_engine publish registry scanners",
     "patches": "cuda_kernels cuda_options dev_image own_source",
     "gpu-code": "cuda_jit cuda_modules",
 }

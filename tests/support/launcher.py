@@ -44,7 +44,7 @@ time.sleep(600)
 """
 SITE = "/opt/venv/lib/python3.13/site-packages"
 API_SERVER = "vllm.entrypoints.openai.api_server"
-APPTAINER = {"APPTAINER_CONTAINER": "/home/user/vllm.sif"}
+APPTAINER = dict.fromkeys(("APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"), "/home/user/vllm.sif")
 POD = {"KUBERNETES_SERVICE_HOST": "192.0.2.1"}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.launcher import machine
+from support.launcher import APPTAINER, machine
 from vllm_tools.image.start import caches, recovery
 from vllm_tools.image.start.main import link_missing
 
@@ -83,6 +83,12 @@ def test_a_mounted_model_cache_is_used(tmp_path, home, uid, below):
 def test_a_model_cache_that_a_derived_image_holds_is_used(tmp_path):
     system = machine(tmp_path, {"/root/.cache/huggingface/hub/version.txt": ""})
     assert caches.variables({"HOME": "/root"}, 0, system)["HF_HOME"] == "/root/.cache/huggingface"
+
+
+@pytest.mark.parametrize(("bound", "models"), [([], "/users/a/.cache"), (["/cache"], "/cache")])
+def test_a_bound_cache_folder_wins_over_the_home_that_apptainer_mounts(tmp_path, bound, models):
+    system = machine(tmp_path, mounts=["/users/a", *bound])
+    assert caches.variables(APPTAINER | {"HOME": "/users/a"}, 5, system)["HF_HOME"] == f"{models}/huggingface"
 
 
 def test_a_home_that_holds_files_stays(tmp_path):

@@ -44,6 +44,13 @@ def test_the_cgroups_limit_and_kills(tmp_path, membership, folder, files):
     assert (system.memory_limit(), system.memory_kills()) == (3 * GIB, 2)
 
 
+def test_the_limit_of_a_slurm_job_is_above_its_task(tmp_path):
+    limits = {"": "max", "/job_7": 3 * GIB, "/job_7/step_0": 4 * GIB, "/job_7/step_0/task_0": "max"}
+    files = {f"/sys/fs/cgroup/slurm{folder}/memory.max": f"{limit}\n" for folder, limit in limits.items()}
+    system = machine(tmp_path, files | {"/proc/self/cgroup": "0::/slurm/job_7/step_0/task_0\n"})
+    assert system.memory_limit() == 3 * GIB
+
+
 def test_no_cgroup(tmp_path):
     system = machine(tmp_path)
     assert (system.memory_limit(), system.memory_kills()) == (None, 0)

@@ -49,7 +49,7 @@ CONTAINER = {
     "cache-noexec": (
         "use a volume (-v vllm-cache:/cache), or --tmpfs /cache:exec",
         "take noexec out of the volume's mountOptions, or mount an emptyDir at /cache",
-        "add --no-home and --bind FOLDER:/cache with a folder on another file system",
+        "add --bind FOLDER:/cache with a folder on another file system",
     ),
     "larger-volume": (
         "give it a larger volume or tmpfs size",

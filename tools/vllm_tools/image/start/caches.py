@@ -94,6 +94,8 @@ def variables(environ: Mapping[str, str], uid: int, system: System) -> dict[str,
     elif uid and home == ROOT_HOME and not os.access(system.root + home, os.X_OK):
         home = IMAGE_HOME  # The image was built for root, and runs as another user.
     homes = [home, IMAGE_HOME] if uid else [home, ROOT_HOME, IMAGE_HOME]
+    if CACHE in mounts and environ.get("SINGULARITY_CONTAINER"):
+        homes = [IMAGE_HOME]  # Apptainer, which sets that name too, mounts the user's home unasked.
 
     def supplied(name: str) -> str | None:
         """A cache in a home folder: mounted there, or copied there by a derived image."""

@@ -20,6 +20,7 @@ from vllm_tools.image.start import (
     commands,
     crash,
     fast_start,
+    hosting,
     image_model,
     init,
     on_top,
@@ -82,7 +83,8 @@ def vllm(words: list[str]) -> NoReturn:
 def _serve(command: list[str], words: list[str]) -> NoReturn:
     """Check the container, then run `command`, a server that was given `words`, and watch how it ends."""
     try:
-        command, words = image_model.apply(command, words, os.environ)
+        added = hosting.added_arguments(command, words, os.environ, _say)
+        command, words = image_model.apply([*command, *added], [*words, *added], os.environ)
         command = api_key.enforce(command, words, os.environ)
     except ToolError as error:  # SKIP_STARTUP_CHECKS does not lift these refusals.
         _refuse(f"{error.cause}.", f"{error.fix}.")

@@ -34,20 +34,22 @@ class System:
     def cores(self) -> list[int]:
         return sorted(os.sched_getaffinity(0))
 
-    def cgroup(self, controller: str, v2: str, v1: str) -> str:
-        """The text of this container's cgroup file, which has one name in cgroup v2 and another in v1."""
+    def cgroups(self, controller: str, v2: str, v1: str) -> list[str]:
+        """The texts of a file of this container's cgroup and those above it. v2 and v1 are the file's two names."""
         lines = (line.split(":", 2) for line in self.read("/proc/self/cgroup").splitlines())
         paths = {name: path for _, names, path in lines for name in names.split(",")}
-        # Usually only our own cgroup is mounted. A privileged pod, or --cgroupns=host, sees the whole tree.
-        for file in (
-            f"{paths.get('', '')}/{v2}",
-            f"/{v2}",
-            f"/{controller}{paths.get(controller, '')}/{v1}",
-            f"/{controller}/{v1}",
+        files = []
+        # Usually only our own cgroup is mounted, at the top. A privileged pod or Apptainer sees the whole tree.
+        for top, path, name in (
+            ("", paths.get("", ""), v2),
+            (f"/{controller}", paths.get(controller, ""), v1),
         ):
-            if text := self.read(f"/sys/fs/cgroup{file}"):
-                return text.strip()
-        return ""
+            parts = path.rstrip("/").split("/")
+            files += [f"{top}{'/'.join(parts[:depth])}/{name}" for depth in range(len(parts), 0, -1)]
+        return [text.strip() for file in files if (text := self.read(f"/sys/fs/cgroup{file}"))]
+
+    def cgroup(self, controller: str, v2: str, v1: str) -> str:
+        return next(iter(self.cgroups(controller, v2, v1)), "")
 
     def cpu_quota(self) -> float | None:
         """The cgroup's CPU limit in cores."""
@@ -57,10 +59,10 @@ class System:
         return int(quota) / int(period) if quota.isdigit() else None
 
     def memory_limit(self) -> int | None:
-        """The cgroup's limit in bytes."""
-        limit = self.cgroup("memory", "memory.max", "memory.limit_in_bytes")
+        """The lowest limit in bytes. Slurm limits the job, which is some cgroups above its tasks."""
+        limits = self.cgroups("memory", "memory.max", "memory.limit_in_bytes")
         # cgroup v1 writes "no limit" as a number just under 2**63.
-        return int(limit) if limit.isdigit() and int(limit) < 1 << 62 else None
+        return min((int(limit) for limit in limits if limit.isdigit() and int(limit) < 1 << 62), default=None)
 
     def memory(self) -> tuple[int, int]:
         """Total and available bytes: the host's, cut down to the cgroup's limit. Zero when unknown."""
