@@ -19,9 +19,8 @@ def findings(tmp_path, monkeypatch):
 
     def findings(*files, **environ):
         system = machine(tmp_path, dict.fromkeys([*(f"site/{name}" for name in INSTALLED), *files], ""))
-        attempt = start(
-            system, environ={"PYTHONPATH": f"{tmp_path}/deps"} | environ, left_out={"triton": "it is generic"}
-        )
+        left_out = {"triton": "it is generic", "openai-harmony": "oss-harmony has its module"}
+        attempt = start(system, environ={"PYTHONPATH": f"{tmp_path}/deps"} | environ, left_out=left_out)
         first = (f"{tmp_path}/cwd", f"{tmp_path}/deps")
         with monkeypatch.context() as patch:
             patch.setattr(sys, "path_importer_cache", {})
@@ -65,6 +64,21 @@ def test_the_waiver_that_the_error_names_lets_the_server_start(findings, file):
     path = finding.fix.removesuffix(" to GATE_WAIVE.").split()[-1]
     assert_outcome(findings(file, GATE_WAIVE=f"other/*, {path}"), "warning: Python will import")
     assert_outcome(findings(file, GATE_WAIVE="other/*"), "error: Python will import")
+
+
+@pytest.mark.parametrize(
+    ("file", "expected"),
+    [
+        ("early/torch/__init__.py", "error: without that virtual environment"),
+        ("early/triton/__init__.py", "error: built without it"),
+        ("early/openai_harmony/__init__.py", None),
+        ("deps/openai_harmony/__init__.py", "error: deps out of PYTHONPATH"),
+    ],
+)
+def test_a_copy_in_an_environment_on_top(findings, tmp_path, file, expected):
+    assert_outcome(
+        findings("site/openai_harmony/__init__.py", file, VIRTUAL_ENV=f"{tmp_path}/early"), expected
+    )
 
 
 def test_both_copies_are_named(findings, tmp_path):

@@ -12,6 +12,7 @@ from vllm_tools.image.start.findings import Start, problem
 from vllm_tools.image.start.system import within
 from vllm_tools.spec import changes, facts, protected
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.facts import normalise
 from vllm_tools.spec.findings import Finding
 
 # Several of NVIDIA's wheels share each of these namespace packages.
@@ -39,6 +40,13 @@ def shadowed_packages(start: Start) -> Iterator[Finding]:
             yield from _shadowed_namespace(start, spec)
         elif spec and spec.origin:
             own = f"{start.site}/{name}/__init__.py"
+            # An ordinary package has the module of one that is left out, as oss-harmony does, and may be upgraded.
+            if (
+                os.path.exists(own)
+                and normalise(name) in start.image.left_out
+                and _on_top(start, spec.origin)
+            ):
+                continue
             if not os.path.exists(own):
                 # An editable install, as in vllm-dev, is wherever Python finds it unaided.
                 editable = any(entry.startswith(f"{name}-") for entry in installed) and find_module(name, ())
@@ -47,6 +55,11 @@ def shadowed_packages(start: Start) -> Iterator[Finding]:
                 yield _shadowed(start, name, spec.origin, own)
             else:
                 yield from _stray_extensions(start, name, os.path.dirname(own))
+
+
+def _on_top(start: Start, path: str) -> bool:
+    folder = start.environ.get("VIRTUAL_ENV")
+    return bool(folder and within(path, os.path.abspath(folder)) and not within(path, start.site))
 
 
 def _shadowed_namespace(start: Start, spec: ModuleSpec) -> Iterator[Finding]:
@@ -86,6 +99,8 @@ def _shadowed(start: Start, module: str, found: str, own: str) -> Finding:
         other = f", or take {folder} out of PYTHONPATH"
     elif folder in start.import_path:
         other = ", or start the server from another working directory"
+    elif _on_top(start, found):
+        other = ", or start the server without that virtual environment"
     else:
         other = "" if within(found, start.site) else f", or the .pth file in {start.site} that leads to it"
     # The gate's variable, with its paths. A checkout of vLLM may come first without it: that is a way to patch.
