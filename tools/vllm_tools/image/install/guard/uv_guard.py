@@ -8,21 +8,20 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib.metadata import Distribution
 from pathlib import Path
 from typing import NoReturn
 
-from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.tags import parse_tag, sys_tags
-from packaging.version import Version
 
 from strip_pins import STDIN
 from vllm_tools.common.bytecode import compile_files
 from vllm_tools.image.install import request
 from vllm_tools.image.install.guard import ROOT_CACHE, Target, make_files_readable
+from vllm_tools.image.install.guard.ranges import Ranges, excludes, fits, needs, vllms_ranges
 from vllm_tools.image.install.guard.uv_command import (
     Command,
     image_uv,
@@ -33,7 +32,8 @@ from vllm_tools.image.install.guard.uv_command import (
     without_quiet,
 )
 from vllm_tools.image.install.protection import require_writable
-from vllm_tools.image.start.caches import CACHE, IMAGE_HOME
+from vllm_tools.image.start import caches
+from vllm_tools.image.start.caches import IMAGE_HOME
 from vllm_tools.image.start.system import writable
 from vllm_tools.spec import protected
 from vllm_tools.spec.errors import ToolError
@@ -47,14 +47,12 @@ READING = ("pip check", "pip freeze", "pip list", "pip show", "pip tree")
 _CLAUSE = r"[=!<>~]=?=?\d[\w.+!*]*(?<!\.)"
 _MENTION = re.compile(rf"([\w.-]+)(?:\[[^]]*\])?(?:\{{[^}}]*\}})?({_CLAUSE}(?:, ?{_CLAUSE})*)")
 
-Ranges = list[tuple[str, SpecifierSet]]
-
 
 def main(arguments: list[str], root: Path) -> int:
     target = Target(root)
     if os.environ.get("HOME") == IMAGE_HOME and "XDG_CACHE_HOME" not in os.environ:
         if not writable(IMAGE_HOME):
-            os.environ.setdefault("UV_CACHE_DIR", f"{CACHE}/user-{os.geteuid()}/uv")
+            caches.configure()  # This program skips sitecustomize, which does so for any other.
         elif os.geteuid() == 0:
             os.environ.setdefault("UV_CACHE_DIR", f"{ROOT_CACHE}/uv")
     command = Command(next_uv(target), arguments)
@@ -82,12 +80,12 @@ def main(arguments: list[str], root: Path) -> int:
 
 def _sync_refusal(target: Target, command: Command) -> ToolError:
     """The advised export leaves out each locked version that would be refused."""
-    held, ranges, others = target.protection().held, _vllms_ranges(target), set()
+    held, ranges, others = target.protection().held, vllms_ranges(target), set()
     for project in command.projects:
         with suppress(OSError, ValueError, LookupError, TypeError):  # `uv export` reports what is wrong.
             for each in parse_toml((project / "uv.lock").read_text(encoding="utf-8-sig"))["package"]:
                 name, version = each["name"], each.get("version", "")
-                if not _fits(held.get(name, ""), f"=={version}") or _excludes(ranges, name, version):
+                if not fits(held.get(name, ""), f"=={version}") or excludes(ranges, name, version):
                     others.add(name)
     export = ["uv", "export", *(f"--no-emit-package={name}" for name in sorted(others))]
     install = ["uv", "pip", "install", f"--python={target.on_top or target.venv}", "-r", "-"]
@@ -117,34 +115,12 @@ def _become(uv: str, arguments: list[str]) -> NoReturn:
     os.execv(uv, [uv, *arguments])
 
 
-def _fits(version: str, specifier: object) -> bool:
-    """What is no version or no range gets the benefit of the doubt."""
-    with suppress(ValueError):
-        return SpecifierSet(str(specifier)).contains(Version(version), prereleases=True)
-    return True
-
-
-def _vllms_ranges(target: Target) -> Ranges:
-    """What vLLM requires of the installed packages, where that is met and not lifted."""
-    protection, vllm = target.protection(), target.infos.get("vllm")
-    return [
-        (name, each.specifier)
-        for name, each in (_needs(Distribution.at(vllm)) if vllm and not protection.lifts("vllm") else ())
-        if name in protection.installed and _fits(protection.installed[name], each.specifier)
-        if not protection.lifts(name)
-    ]
-
-
-def _excludes(ranges: Ranges, name: str, version: str) -> bool:
-    return any(name == each and not _fits(version, allowed) for each, allowed in ranges)
-
-
 def blamed(said: str, versions: Mapping[str, str]) -> list[str]:
     """The packages of which uv's explanation wants another version."""
     # uv finds "no version" of the installed one when it must take the package from a file or an index.
     names = set(re.findall(r"no\s+version\s+of\s+([\w.-]+)==", said))
     for name, specifier in _MENTION.findall(said):
-        if not _fits(versions.get(name, ""), specifier):
+        if not fits(versions.get(name, ""), specifier):
             names.add(name)
     return sorted(names & versions.keys())
 
@@ -194,7 +170,7 @@ class Guarded:
         if "*" not in self.protection.lifted:
             self.share_a_cache()
             if self.command.name == "pip install":
-                self.prepare_install(_vllms_ranges(self.target))
+                self.prepare_install(vllms_ranges(self.target))
             if self.target.on_top:
                 self.plan_on_top()
             else:
@@ -240,7 +216,7 @@ class Guarded:
         takes_constraints = all(self.read(name) for name in list(self.files))
         if protection.in_the_way:  # The pins outside vLLM's ranges would be refused next.
             protection.in_the_way += [
-                pin for pin in self.ordinary if _excludes(ranges, pin[0], pin[1].removeprefix("=="))
+                pin for pin in self.ordinary if excludes(ranges, pin[0], pin[1].removeprefix("=="))
             ]
         protection.refuse_pins()
         if not takes_constraints:
@@ -351,10 +327,10 @@ class Guarded:
 
     def keep_vllms_ranges(self, changes: dict[str, str]) -> dict[str, str]:
         """Gives the changes that keep them. uv reads vLLM's requirements only when the request leads to vLLM."""
-        ranges = _vllms_ranges(self.target)
+        ranges = vllms_ranges(self.target)
 
         def left(new: dict[str, str]) -> dict[str, SpecifierSet]:
-            return {name: allowed for name, allowed in ranges if not _fits(new.get(name, ""), allowed)}
+            return {name: allowed for name, allowed in ranges if not fits(new.get(name, ""), allowed)}
 
         if not (outside := left(changes)):
             return changes
@@ -415,7 +391,7 @@ class Guarded:
                     "discard this container, as a failed build does, and leave that package out; "
                     f"or set {protected.SWITCH}={','.join(names)} for this command, which may break vLLM",
                 )
-            for name, each in _needs(dist):
+            for name, each in needs(dist):
                 if protection.skips(name) or protection.keeps_newer(name, each.specifier):
                     protection.note_skipped(name, normalise(dist.name))
                 elif name in protection.raised and protection.installed[name] not in each.specifier:
@@ -425,14 +401,6 @@ class Guarded:
                         "discard this container, as a failed build does, and leave that package out; "
                         "or add it to an image file, with the library under `unprotect`",
                     )
-
-
-def _needs(dist: Distribution) -> Iterator[tuple[str, Requirement]]:
-    for text in dist.requires or []:
-        with suppress(ValueError):
-            each = Requirement(text)
-            if not each.marker or each.marker.evaluate({"extra": ""}):
-                yield normalise(each.name), each
 
 
 def _identities(site: Path) -> list[tuple[Path, int]]:
