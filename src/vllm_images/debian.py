@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 from vllm_images import host_apt, ui
 from vllm_images.credentials import redact
 from vllm_images.network import PROXY_VARIABLES, Network
-from vllm_tools.spec.advice import network_error
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.network_failures import network_error
 from vllm_tools.spec.platform import SUITE
 
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"

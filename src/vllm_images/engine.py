@@ -19,8 +19,8 @@ from urllib.parse import urlsplit
 from vllm_images import debian, ui
 from vllm_images.credentials import redact
 from vllm_images.private_engine import FOREIGN_VARIABLES, LABEL, PrivateEngine
-from vllm_tools.spec.advice import classify, network_error
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.network_failures import classify, network_error
 from vllm_tools.spec.platform import MACHINES
 
 _PODMAN_FIX = (

@@ -21,8 +21,8 @@ from vllm_images import host_apt, paths, state, ui
 from vllm_images.credentials import Logins, netrc_text, read_netrc, redact, split_login
 from vllm_tools.common.download import Downloader
 from vllm_tools.spec import secrets
-from vllm_tools.spec.advice import classify, network_error
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.network_failures import classify, network_error
 
 PROXY_VARIABLES = [
     spelling

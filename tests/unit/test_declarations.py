@@ -13,7 +13,7 @@ from vllm_images.build import recipe, request
 from vllm_images.network import Network
 from vllm_images.paths import CONTEXT
 from vllm_tools.plan.choices import choose
-from vllm_tools.plan.steps import imported_files
+from vllm_tools.plan.steps import TOOLS, imported_files
 from vllm_tools.spec import options
 from vllm_tools.spec.devices import DEVICES, IMAGE_TARGETS, RELEASE, RELEASE_WITHOUT_TRITON_CPU, VARIANTS
 from vllm_tools.spec.errors import ToolError
@@ -114,6 +114,12 @@ def test_the_stages_that_no_device_shapes_are_the_same_in_both_files():
 def test_no_message_is_part_of_a_package_layer(step):
     sources = [path for path in imported_files(step) if path.name != "errors.py"]
     assert [path.name for path in sources if "ToolError" in path.read_text()] == []
+
+
+@pytest.mark.parametrize("step", ["download", "environment", "install", "cuda_home", "patch", "pack"])
+def test_an_edit_of_the_launcher_or_its_advice_rebuilds_no_package_layer(step):
+    files = [path.relative_to(TOOLS / "vllm_tools").as_posix() for path in imported_files(step)]
+    assert [name for name in files if name.startswith(("image/", "spec/advice"))] == []
 
 
 def test_the_bake_file_offers_the_locked_releases_and_arguments():

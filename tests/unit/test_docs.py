@@ -6,7 +6,7 @@ import pytest
 
 from support import manual
 from support.programs import PROGRAMS, flags_of, options
-from vllm_tools.spec.advice import NETWORK
+from vllm_tools.spec.network_failures import NETWORK
 
 ONLY_FOR_OUR_DOCKERFILES = {"--facts", "--pins", "--no-gate", "--build", "--prefix", "--library-path"}
 

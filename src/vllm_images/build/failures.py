@@ -3,8 +3,8 @@
 import re
 
 from vllm_images.build.progress import Log
-from vllm_tools.spec.advice import NETWORK
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.network_failures import NETWORK
 
 # Code: a pattern in the failed step's output, the cause and the fix. The first match wins.
 _KNOWN = NETWORK | {

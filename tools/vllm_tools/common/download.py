@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import parse_qs, urldefrag, urljoin, urlsplit
 
-from vllm_tools.spec.advice import network_error
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.network_failures import network_error
 from vllm_tools.spec.requirements import Pin
 from vllm_tools.spec.wheels import file_name, pip_wheel, sha256, usable_files
 

@@ -12,8 +12,8 @@ from vllm_tools.common.model import lock, split_name
 from vllm_tools.common.model.contents import bad_model, verify
 from vllm_tools.common.model.selection import select
 from vllm_tools.common.model.wanted import Wanted
-from vllm_tools.spec.advice import classify
 from vllm_tools.spec.errors import ToolError
+from vllm_tools.spec.network_failures import classify
 from vllm_tools.spec.secrets import hide
 from vllm_tools.spec.wheels import sha256
 

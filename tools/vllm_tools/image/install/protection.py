@@ -11,15 +11,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from vllm_tools.spec import libraries, protected
-from vllm_tools.spec.advice import advise
+from vllm_tools.spec.advice import ON_TOP, advise
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.facts import Facts, normalise
 
 STRIP_PINS = Path(__file__).parents[3] / "strip_pins.py"
-ON_TOP = (
-    "make an environment in a writable folder with `python3 -m venv --system-site-packages FOLDER`, "
-    "install with FOLDER/bin/pip, and start the server with VIRTUAL_ENV=FOLDER"
-)
 
 
 def note(message: str) -> None:
