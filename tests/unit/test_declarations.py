@@ -119,7 +119,7 @@ def test_no_message_is_part_of_a_package_layer(step):
 @pytest.mark.parametrize("step", ["download", "environment", "install", "cuda_home", "patch", "pack"])
 def test_an_edit_of_the_launcher_or_its_advice_rebuilds_no_package_layer(step):
     files = [path.relative_to(TOOLS / "vllm_tools").as_posix() for path in imported_files(step)]
-    assert [name for name in files if name.startswith(("image/", "spec/advice"))] == []
+    assert [name for name in files if name.startswith(("image/", "spec/advice", "common/tasks"))] == []
 
 
 def test_the_bake_file_offers_the_locked_releases_and_arguments():
