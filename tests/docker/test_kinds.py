@@ -28,6 +28,7 @@ from vllm_tools.image.start.warm import requests
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WHISPER = "openai/whisper-tiny"
 THINKING = (
     "{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>\n{% endfor %}"
@@ -111,15 +112,21 @@ def warmed(server):
 
 
 def test_the_command_passes_an_embedding_model(uncompiled):
-    done = vllm_images("test", uncompiled, "--model", "sentence-transformers/all-MiniLM-L6-v2")
+    done = vllm_images("test", uncompiled, "--model", MINILM)
     print(done.stdout)
     assert done.returncode == 0, done.stderr
     assert "passed   server: answers: embedding: the question's similarity" in done.stdout
     assert "skipped  server: streams: embedding has no stream" in done.stdout
 
 
-def test_an_embedding_model(start):
-    plan, server = start("sentence-transformers/all-MiniLM-L6-v2", "--disable-fastapi-docs")
+@pytest.mark.parametrize("given_as", ["name", "snapshot"])
+def test_an_embedding_model(start, tmp_path, given_as):
+    """In a snapshot of the Hub's cache every file is a link, and so is that of the pooling module."""
+    model, files = MINILM, ["*.json", "model.safetensors"]
+    if given_as == "snapshot":
+        model = snapshot_download(MINILM, allow_patterns=files, cache_dir=tmp_path)
+    plan, server = start(model, "--disable-fastapi-docs")
+    assert "Found pooling configuration" in server.log()
     assert checks.answers(server).startswith("embedding: ")
     assert len(pasted(plan, server)["data"][0]["embedding"]) == 384
     assert warmed(server) == {"embedding", "long"}

@@ -186,6 +186,19 @@ def test_the_ca_is_relabelled_under_selinux(monkeypatch, tmp_path):
     assert [word for word in arguments if word.endswith(":ro,z") and f"{tmp_path}/ca/" in word]
 
 
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("(Worker) ValueError: too long", "ValueError: too long"),
+        ("  Value error, no such dtype", "Value error, no such dtype"),
+        ("RuntimeError: Engine core initialization failed.", None),
+        ("vllm-images: error: vLLM ended with status 1, and no stop signal was sent.", None),
+    ],
+)
+def test_only_a_line_with_a_reason_is_an_error(line, reason):
+    assert serve.error_in(line) == reason
+
+
 def test_the_curl_line_names_the_served_model():
     body = json.loads(shlex.split(plan("--served-model-name", "it's").curl(tasks.CHAT))[-1])
     assert (body["model"], body["temperature"]) == ("it's", 0)
@@ -209,6 +222,11 @@ def test_a_model_folder_is_mounted_read_only_for_a_user_who_can_read_it(tmp_path
     arguments = plan(model=str(folder)).create_arguments()
     assert f'--mount=type=bind,source={tmp_path}/blob,"target=/model/a,b/weights",readonly' in arguments
     assert f"--user={os.getuid()}:0" in arguments
+
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").symlink_to("../../blob")
+    nested = f'--mount=type=bind,source={tmp_path}/blob,"target=/model/a,b/1_Pooling/config.json",readonly'
+    assert nested in plan(model=str(folder)).create_arguments()
 
 
 @pytest.mark.parametrize("model", ["a/b", "a/no-config"])

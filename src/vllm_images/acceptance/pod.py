@@ -77,6 +77,8 @@ def prepare_pod(engine: Engine, image: str, device: str, model: str, cleanup: Ex
         options = local_model(engine, Path(model).resolve(), folder)
     else:
         folder, options = _download(plan), [mount("volume", volume(), _MODELS, "readonly")]
+        # Only inside the Hub's cache does vLLM follow a snapshot's links to Sentence Transformers modules.
+        options.append(f"--env=HF_HUB_CACHE={_MODELS}/huggingface/hub")
     cache = f"vllm-images-test-{uuid.uuid4().hex[:12]}"
     cleanup.callback(engine.run, "volume", "rm", "--force", cache, check=False)
     options.append(mount("volume", cache, "/cache"))

@@ -129,7 +129,7 @@ def _watch(plan: Plan, server: Server, attached: subprocess.Popen[str], received
 def _task(plan: Plan, server: httpx.Client) -> tasks.Request | None:
     """A --config file may hold another key. Every route then seems to exist, so the task is taken to be chat."""
     headers = {b"Authorization": f"Bearer {plan.key}".encode()}
-    with httpx.Client(base_url=server.base_url, headers=headers, trust_env=False, timeout=10) as client:
+    with httpx.Client(base_url=server.base_url, headers=headers, trust_env=False, timeout=30) as client:
         task = next(iter(tasks.find(partial(send, client))), None)
         with suppress(httpx.TimeoutException):  # A refusal comes at once.
             if task == tasks.TRANSCRIPTION and tasks.UNDECODED in send(client, tasks.TRANSCRIPTION)[1]:

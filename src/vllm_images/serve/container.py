@@ -17,7 +17,7 @@ from vllm_tools.common.tasks import Request
 
 # How long `test` waits for a server, unless --timeout says otherwise.
 START_SECONDS = 1800
-_ERROR = re.compile(r"(\w+Error: |\berror: |Error response from daemon: ).*")
+_ERROR = re.compile(r"(\w+Error: |\berror: |Value error, |Error response from daemon: ).*")
 # What vLLM's outer processes and the launcher say after an inner one has given the reason.
 _ECHO = re.compile(r"initialization failed|root cause|EngineDeadError|vLLM ended with", re.IGNORECASE)
 _NOT_LISTENING = 3

@@ -201,14 +201,20 @@ class Plan:
         return ["--kv-cache-memory-bytes", f"{max(256, size - size % 256)}M"]
 
 
+def _linkless(path: Path, target: str) -> Iterator[tuple[Path, str]]:
+    """A snapshot in the Hub's cache links to files outside itself, from its subfolders too."""
+    if path.is_symlink() or not (path.is_dir() and any(entry.is_symlink() for entry in path.rglob("*"))):
+        yield path.resolve(), target
+        return
+    for entry in sorted(path.iterdir()):
+        if entry.exists():
+            yield from _linkless(entry, f"{target}/{entry.name}")
+
+
 def local_model(engine: Engine, path: Path, target: str) -> list[str]:
     """Docker's options that show the model at `path` as `target`."""
     entries = sorted(path.iterdir()) if path.is_dir() else []
-    mounts = {target: path}
-    if any(entry.is_symlink() for entry in entries):
-        # A snapshot in the Hub's cache links to files outside itself.
-        mounts = {f"{target}/{entry.name}": entry.resolve() for entry in entries if entry.exists()}
-    docker = [mount("bind", source, inside, "readonly") for inside, source in mounts.items()]
+    docker = [mount("bind", source, inside, "readonly") for source, inside in _linkless(path, target)]
     # Weights are often saved for their owner alone. The image runs under any user.
     for status in (entry.stat() for entry in (path, *entries) if entry.exists()):
         if not status.st_mode & 0o004:
