@@ -131,6 +131,9 @@ def test_each_name_gives_its_own_answer_with_no_network(same_choices, model, con
         ]
         said = succeeds(vllm_images("build", *same_choices, *options, env=hub.environment))
     assert "vLLM could not be asked" not in said
+    volume = {"VLLM_IMAGES_VOLUME": containers.volume()}
+    said = succeeds(vllm_images("warm", image, "--tag", builds.new_tag(containers), env=volume))
+    assert "long, adapters, batched." in said
     restricted = manifests.restrictions("cpu", containers.volume())
     server = Server(containers.start(image, [], **restricted)).wait_until_ready()
     names = [each["id"] for each in server.ask("/v1/models")["data"]]

@@ -171,6 +171,18 @@ def test_serve_names_the_extra_that_a_speech_model_lacks(stand_in, capsys):
     assert "--extra audio" in announced(stand_in("transcription", "has no decoder"), capsys).err
 
 
+def test_warm_asks_each_adapter_and_compares_its_answer():
+    asked = []
+
+    def send(request):
+        asked.append(request.body.get("model"))
+        return 200 if request.route == "/v1/embeddings" else 404, '{"data": [{"embedding": [1]}]}'
+
+    answered = list(requests.answered(send, "cpu", False, ["a", "b"]))
+    assert list(filter(None, asked)) == ["a"] * 4 + ["b"]
+    assert answered[-5:] == [("adapters", [1])] * 5
+
+
 @pytest.fixture
 def warm(stand_in, tmp_path_factory):
     def run(task, fault=None):

@@ -195,6 +195,7 @@ def test_a_cpu_image_is_keyed_by_the_cpu_even_beside_a_gpu(tmp_path, gpus):
         (WORDS, {"VLLM_USE_AOT_COMPILE": "0"}, "(VLLM_USE_AOT_COMPILE)"),
         ([*WORDS, "--port=1", "--api-key=a", "--disable-log-stats"], {"VLLM_SERVICE_HOST": "a"}, ""),
         (WORDS, {"VLLM_STORE_PASSWORD": "weak"}, ""),
+        ([*WORDS, "--lora-modules", "a=/a"], {}, ""),
         (["/", "--enforce-eager"], {}, ""),
     ],
 )

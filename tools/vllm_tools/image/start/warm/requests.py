@@ -4,7 +4,7 @@ import http.client
 import json
 import random
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vllm_tools.common import tasks
@@ -69,6 +69,14 @@ def single(task: Request, device: str) -> Iterator[Request]:
             yield _given(task, "long", [tokens]).but(**(_COMPARED if generates else {}))
 
 
+def _adapted(task: Request, device: str, adapters: Sequence[str]) -> Iterator[Request]:
+    """A request for each LoRA adapter. They share their kernels, so only the first gets every length."""
+    first, *others = single(task, device)
+    for name in adapters:
+        for request in (first, *(each for each in others if each.kind == "long" and name == adapters[0])):
+            yield request.but(model=name)._replace(kind="adapters")
+
+
 def batched(task: Request) -> Iterator[Request]:
     """Some functions are compiled once for one row, and once more for several."""
     if task in tasks.GENERATING:
@@ -98,11 +106,17 @@ def send(uds: str, key: str, request: Request) -> tuple[int, str]:
     return status, answer
 
 
-def answered(send: tasks.Send, device: str, with_batches: bool) -> Iterator[tuple[str, Any]]:
+def answered(
+    send: tasks.Send, device: str, with_batches: bool, adapters: Sequence[str] = ()
+) -> Iterator[tuple[str, Any]]:
     """The kind of each request that the server takes, and what every server must answer alike, if anything."""
     found = tasks.find(send)
     for task in found:
-        for request in (*single(task, device), *(batched(task) if with_batches else ())):
+        for request in (
+            *single(task, device),
+            *_adapted(task, device, adapters),
+            *(batched(task) if with_batches else ()),
+        ):
             status, answer = send(request)
             if status == http.HTTPStatus.OK:
                 yield (

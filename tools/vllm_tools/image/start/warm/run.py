@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from vllm_tools.image.start import arguments, code_key, health, image_model, warm_caches
+from vllm_tools.image.start import arguments, code_key, health, image_adapters, image_model, warm_caches
 from vllm_tools.image.start.caches import PRIVATE_FOLDERS, cpu_key
 from vllm_tools.image.start.system import System
 from vllm_tools.image.start.warm import CACHES, LAYER, PROVE, RESULT, STORE, layer, requests
@@ -61,13 +61,13 @@ def main(words: list[str]) -> None:
     os.environ.update({variable: f"{caches}/{name}" for variable, name in PRIVATE_FOLDERS.items()})
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     with _serving(words, key) as seconds:
-        send = partial(requests.send, _SOCKET, key)
-        answered = list(requests.answered(send, image.device if image else "cpu", with_batches=not proving))
+        served = image_model.apply(["serve", *words], words, os.environ)[1]
+        send, device = partial(requests.send, _SOCKET, key), image.device if image else "cpu"
+        answered = list(requests.answered(send, device, not proving, list(image_adapters.given(served))))
     stored, compiled = Path(STORE, folder, code), []
     if proving:  # Nothing may be written to the folder that the image was warmed in, either.
         compiled = [name for each in (caches, CACHES) for name in layer.compiled(Path(each), cpu, stored)]
     else:
-        served = image_model.apply(["serve", *words], words, os.environ)[1]
         added = Path(RESULT, LAYER, folder, code)
         layer.gather(Path(CACHES), cpu, stored, added, [*private, key, requests.TEXT])
         layer.record(added, hardware, warm_caches.settings(served, os.environ))
