@@ -73,8 +73,12 @@ def test_the_pip_of_debians_python_is_vllms(containers, image, online):
         /usr/bin/python3 -m pip install my-plugin
         python3 -c 'import my_plugin'
         if /usr/bin/python3 -m pip install --break-system-packages torch==99; then exit 9; fi
+        if pip --python /usr/bin/python3 install --break-system-packages torch==99; then exit 9; fi
+        pip uninstall -y my-plugin
+        uv pip install --python /usr/bin/python3 my-plugin
+        python3 -c 'import my_plugin'
     """
-    assert "UNPROTECT=torch" in shell(containers, image, script, user="0", **online).stderr
+    assert shell(containers, image, script, user="0", **online).stderr.count("UNPROTECT=torch") == 2
 
 
 @pytest.mark.slow

@@ -380,6 +380,18 @@ def test_system_means_vllms_environment(uv, image):
     uv.refusal("--system", "app", env={"VIRTUAL_ENV": ""})
 
 
+def test_the_path_of_the_systems_python_means_vllms_environment(uv, image):
+    python = (image.venv / "bin/python").resolve()
+    # These are dry runs, so that a fault here cannot change the Python that runs the tests.
+    for words, variables in [
+        (["--python", python], {}),
+        (["--system", f"--python={python}"], {}),
+        ([f"-qp{python}"], {}),
+        ([], {"UV_PYTHON": str(python)}),
+    ]:
+        assert "replace torch" in uv.refusal(*words, "--dry-run", "torch==3.0", env=variables)
+
+
 @pytest.mark.parametrize(
     "words",
     [

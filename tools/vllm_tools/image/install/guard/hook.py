@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _ROOT = os.path.realpath(__file__).rpartition("/opt/venv/")[0]
 _SYSTEM_CA = "/etc/ssl/certs/ca-certificates.crt"
+_RUNNERS = ("-m", "/__pip-runner__.py")  # `pip --python` starts the second.
 _COMMANDS = {"pip._internal.commands.install": "install", "pip._internal.commands.uninstall": "uninstall"}
 
 
@@ -25,7 +26,7 @@ class PipFinder:
         if name == "pip._internal.cli.main" and os.environ.get("REQUESTS_CA_BUNDLE") == _SYSTEM_CA:
             del os.environ["REQUESTS_CA_BUNDLE"]
         # As with uv's --system, the system's Python stands for vLLM's.
-        if name == "pip.__main__" and sys.argv[0] == "-m" and sys.prefix == sys.base_prefix:
+        if name == "pip.__main__" and sys.argv[0].endswith(_RUNNERS) and sys.prefix == sys.base_prefix:
             os.execv(python := f"{_ROOT}/opt/venv/bin/python", [python, *sys.orig_argv[1:]])
         if name == "venv.__main__" and "--clear" in sys.argv:
             _load("venv_guard").check(sys.argv[1:], _ROOT or "/")

@@ -130,7 +130,7 @@ class Command:
         self.name, end = _subcommand(uv, arguments)
         self.options = _parse(arguments)[0]
         self.operands = [word for word in _parse(arguments[end:])[1] if word == "-" or word[:1] != "-"]
-        self._asking_for_settings = without_quiet([*arguments[:end], "--show-settings", *arguments[end:]])
+        self._end = end
 
     @property
     def directory(self) -> Path:
@@ -140,8 +140,19 @@ class Command:
         self.arguments = [argument for argument in self.arguments if not unwanted(argument)]
 
     def redirect_system(self, target: Target) -> None:
-        """Dockerfiles say --system for "the Python that runs vLLM", which here is a virtual environment."""
-        if self.options.system and "/" not in (self.options.python or ""):
+        """Dockerfiles say --system or /usr/bin/python3 for "the Python that runs vLLM", which is a venv here."""
+        python, ours = self.options.python or "", target.venv / "bin/python"
+        path = self.directory / python
+        is_ours = "/" in python and path.resolve() == ours.resolve()
+        if is_system := is_ours and not (path.parent.parent / "pyvenv.cfg").exists():
+            named = re.compile(rf"(--python=|-\w*p=?)?{re.escape(python)}")
+            found = (named.fullmatch(word) for word in self.arguments)
+            self.arguments = [
+                f"{match[1] or ''}{ours}" if match else word
+                for word, match in zip(self.arguments, found, strict=True)
+            ]
+            os.environ["UV_PYTHON"] = str(ours)
+        if is_system or (self.options.system and "/" not in python):
             self.drop(lambda argument: argument == "--system")
             self.arguments = with_options(self.arguments, "--no-system")
             os.environ.pop("UV_SYSTEM_PYTHON", None)
@@ -149,7 +160,8 @@ class Command:
 
     def _settings(self) -> subprocess.CompletedProcess[str] | None:
         """How uv prints its settings for this command. None if the command itself only prints something."""
-        answer = _ask(self.uv, *self._asking_for_settings)
+        words = [*self.arguments[: self._end], "--show-settings", *self.arguments[self._end :]]
+        answer = _ask(self.uv, *without_quiet(words))
         asked_twice = "'--show-settings' cannot be used multiple times" in answer.stderr
         return None if asked_twice or re.search("^Usage: ", answer.stdout, re.MULTILINE) else answer
 
