@@ -355,3 +355,9 @@ def test_the_images_own_model_needs_no_hub_and_its_recorded_arguments_count():
         serve.preflight(engine(), "c/d", "127.0.0.1", free_port(), "cpu", (), held)
     words = replace(plan(), held=held).create_arguments()
     assert words[words.index("img") :] == ["img", "a/b", "--host", "0.0.0.0", "--port", "8000"]
+
+
+def test_an_image_that_sets_port_listens_where_the_port_is_published():
+    planned = plan()
+    planned.engine.inspect_image = lambda _: {"Config": {"Env": ["PORT=8080"]}}
+    assert planned.listening() == ("--publish=127.0.0.1:8123:8000", ["--host", "0.0.0.0", "--port", "8000"])

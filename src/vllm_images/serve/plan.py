@@ -139,7 +139,9 @@ class Plan:
         """Docker's option and vLLM's arguments that put the server on this address and port."""
         if self.on_host_network:
             return "--network=host", ["--host", str(self.address), "--port", str(self.port)]
-        listen = ["--host", "0.0.0.0", "--port", "8000"] if {"host", "port"} & set(self.options) else []
+        variables = (self.engine.inspect_image(self.image) or {}).get("Config", {}).get("Env") or []
+        moved = {"host", "port"} & set(self.options) or any(each.startswith("PORT=") for each in variables)
+        listen = ["--host", "0.0.0.0", "--port", "8000"] if moved else []
         return f"--publish={self._host}:{self.port}:8000", listen
 
     def container(self) -> tuple[list[str], list[str]]:
