@@ -40,6 +40,8 @@ ENV PYTHONPATH=/app
 UNLOCKED = {
     "METADATA": "Metadata-Version: 2.1\nName: unlocked\nVersion: 1.0\nRequires-Dist: absent-package\n"
 }
+# Without this file, Debian's Python does not find vLLM.
+PLAIN_SYSTEM_PYTHON = "USER 0\nRUN rm /usr/local/lib/python3.13/dist-packages/vllm-images.pth"
 COMMON_NAMED = {
     "files": "vllm/version.py",
     "lock": "unlocked",
@@ -168,8 +170,8 @@ RUN mkdir {SITE}/triton_kernels && touch {SITE}/triton_kernels/__init__.py
 
 def test_someone_elses_image_is_examined_and_left_no_trace(containers, engine, client, image, device, capsys):
     # None of our files, an entrypoint that fails, and a `python3` that is not vLLM's.
-    lines = """
-USER 0
+    lines = f"""
+{PLAIN_SYSTEM_PYTHON}
 RUN rm -r /opt/vllm-images /etc/python3.13/sitecustomize.py /opt/venv/bin/python3
 RUN ln -sf /usr/bin/python3 /opt/venv/bin/python
 ENTRYPOINT ["false"]
@@ -187,7 +189,7 @@ ENTRYPOINT ["false"]
     ("path", "reason"), [("/usr/bin", "python3: vLLM is not installed"), ("/none", "python3: not on the")]
 )
 def test_an_image_without_vllm_cannot_be_checked(containers, client, image, path, reason):
-    other = containers.derive(image, f"ENV PATH={path}")
+    other = containers.derive(image, f"{PLAIN_SYSTEM_PYTHON}\nENV PATH={path}")
     done = vllm_images("doctor", other)
     assert (done.returncode, reason in done.stderr) == (2, True), done.stderr
     assert client.containers.list(all=True, filters={"ancestor": other}) == []
