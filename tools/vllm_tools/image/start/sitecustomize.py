@@ -62,7 +62,7 @@ def _hook() -> None:
     if (
         unlaunched
         and commands.python_server(command) is not None
-        and _load("on_top").on_top.has_our_vllm(folder)
+        and (folder == system.VENV or _load("on_top").on_top.has_our_vllm(folder))
     ):
         entrypoint = f"{commands.TOOLS}/bin/vllm-entrypoint"
         os.execv(entrypoint, [entrypoint, *command])
