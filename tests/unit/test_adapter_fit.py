@@ -175,6 +175,26 @@ def test_an_adapter_may_say_that_it_is_for_some_layers(tmp_path, settings):
     assert checked(tmp_path, layers(2), base(), **settings) == []
 
 
+def test_one_kind_of_module_may_end_early(tmp_path):
+    keys = {name.replace("q_proj", "k_proj"): shape for name, shape in layers(3).items()}
+    assert checked(tmp_path, layers(3) | dict(list(keys.items())[:2]), base(layers(3) | keys)) == []
+
+
+def test_an_untrained_tower_may_have_another_name(tmp_path):
+    model = base(layers(1) | {f"vision_tower.vision_model.encoder.{Q}": SQUARE}, **MULTIMODAL)
+
+    def with_tower(module, is_trained):
+        adapter = taken(write_lora(tmp_path, layers(1)))
+        factor = Tensor(SQUARE, 256, False, lambda: is_trained)
+        adapter.changes[f"model.vision_tower.encoder.{module}"] = lora.Change(factor, factor, False)
+        return fit.check(adapter, model, Support())
+
+    assert with_tower(Q, False) == []
+    for module, is_trained in ((Q, True), ("unknown", False)):
+        with pytest.raises(ToolError, match=r"no module model\.vision_tower"):
+            with_tower(module, is_trained)
+
+
 def test_what_this_vllm_supports_decides(tmp_path):
     head, pattern = {"lm_head": (9, 4)}, {"alpha_pattern": {"q_proj": 4}}
     assert checked(tmp_path, head, base(), Support(embeddings_switch=True)) == [fit.EMBEDDINGS]

@@ -155,6 +155,17 @@ def _check_shape(module: str, shape: tuple[int, int], adapter: Adapter, base: Ba
         )
 
 
+def _is_idle_tower(module: str, adapter: Adapter, base: Base) -> bool:
+    """Training on text leaves a tower's factors at zero, and Transformers may name it otherwise than the files do.
+
+    vLLM passes over such a module if it knows the last part of the name.
+    """
+    if not (base.is_multimodal and _TOWER.search(module)) or adapter.changes[module].has_effect():
+        return False
+    last = "." + module.rpartition(".")[2]
+    return any(key.endswith(last) for key in base.modules)
+
+
 def _check_experts(block: str, names: Collection[str], adapter: Adapter, base: Base) -> None:
     """Either side may have a module for each expert, or two tensors for all of them."""
     held = [key for key in base.modules if key.startswith(f"{base.key(block)}.")]
@@ -179,16 +190,16 @@ def _check_depth(adapter: Adapter, base: Base) -> None:
     )
     if is_limited or not isinstance(targets, list) or any(re.search(r"(^|\.)\d+\.", str(t)) for t in targets):
         return
-    layers: dict[str, set[int]] = {}
+    # One kind of module may end early: Gemma 4's files have a k_proj for layers that share another layer's.
+    stacks: dict[str, list[tuple[int, str]]] = {}
     for key in map(base.key, adapter.changes):
         if number := _LAYER.search(key):
-            layers.setdefault(_LAYER.sub("#", key, count=1), set()).add(int(number[0]))
-    for pattern, found in layers.items():
-        count = len(found)
-        if count > 1 and found == set(range(count)) and pattern.replace("#", str(count)) in base.modules:
-            raise _misfit(
-                adapter, f"It has {count} layers, and there is also {pattern.replace('#', str(count))}"
-            )
+            stacks.setdefault(key[: number.start()], []).append((int(number[0]), key[number.end() :]))
+    for stack, modules in stacks.items():
+        count = len(found := {layer for layer, _ in modules})
+        further = base.modules.keys() & {f"{stack}{count}{module}" for _, module in modules}
+        if count > 1 and found == set(range(count)) and further:
+            raise _misfit(adapter, f"It has {count} layers, and there is also {min(further)}")
 
 
 def _check_head(adapter: Adapter, base: Base) -> None:
@@ -255,7 +266,7 @@ def check(adapter: Adapter, base: Base, support: Support) -> list[str]:
     for module, change in adapter.changes.items():
         if block := re.match(r".*\.experts\b", module):
             blocks.setdefault(block[0], []).append(module)
-        else:
+        elif base.key(module) in base.modules or not _is_idle_tower(module, adapter, base):
             _check_shape(module, change.shape, adapter, base)
     for name, modules in blocks.items():
         _check_experts(name, modules, adapter, base)
