@@ -39,6 +39,7 @@ from vllm_tools.spec.errors import ToolError
         ("[model]\nname = 'a/b'\nargs = ['--seed', 1]", "`args` of .model. must be text"),
         ("[model]\nname = 'a/b'\nflags = []", "has no key `flags`"),
         ("model = 'a/b'", "must be a table with `name`"),
+        ("[[model]]\nname = 'a/b'\n[model.adapters]\nc = 'a/c'", "must be a table with `name`"),
         ("[model]\nargs = []", "must be a table with `name`"),
         ("tag = 1", "`tag` must be a list"),
         ("apt = ['jq', 2]", "entry 2 of `apt` must be text"),

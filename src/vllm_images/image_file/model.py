@@ -107,7 +107,8 @@ def check_labels(labels: dict[str, str]) -> None:
 
 def _refuse_stray_adapters(file: ImageFile, text: str, data: dict[str, Any], keys: Collection[str]) -> None:
     has_table = re.search(r"^[ \t]*\[model\.adapters\]", text, re.MULTILINE)
-    for name in data.get("model", {}).get("adapters", ()) if has_table else ():
+    model = data.get("model")
+    for name in model.get("adapters", ()) if has_table and isinstance(model, dict) else ():
         if name in keys:
             raise file.fault(
                 f"`{name}` is a key of the image file, and stands below [model.adapters]",
