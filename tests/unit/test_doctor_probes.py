@@ -68,6 +68,13 @@ def test_a_library_must_be_found_on_the_system_or_in_a_package(tmp_path):
 
 
 @needs_gcc
+def test_a_library_may_be_in_the_folder_beside_torch(tmp_path, monkeypatch):
+    user = user_of(library(tmp_path / "torch.libs" / "libgomp-947d5fa1.so.1"), tmp_path / "user.so")
+    monkeypatch.setattr("sysconfig.get_path", lambda _: str(tmp_path))
+    assert libraries.unresolved([user], set()) == []
+
+
+@needs_gcc
 def test_the_driver_may_be_missing(tmp_path):
     user = user_of(library(tmp_path / "other" / "libcuda.so.1"), tmp_path / "user.so")
     assert libraries.unresolved([user], set()) == []

@@ -1,6 +1,7 @@
 """From build arguments and a wheelhouse to slices, on the committed locks."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -65,6 +66,17 @@ def test_the_next_cuda_release_keeps_the_torch_and_nvidia_slices(plan, releases,
         runtime_slices(plan(CUDA | {"RELEASE": each, "TARGETARCH": arch}), HOSTS) for each in releases
     )
     assert [name for name in old if old[name] != new[name]] == moved
+
+
+def test_on_aarch64_the_gate_does_not_expect_a_decord_that_the_dockerfile_strips(plan, tmp_path):
+    (tmp_path / "test.txt").write_text(
+        "".join(f"{name}==1 --hash=sha256:{'0' * 64}\n" for name in ("decord", "iniconfig"))
+    )
+    for name in ("runtime.txt", "dev.txt"):
+        (tmp_path / name).touch()
+    choices = replace(plan(CUDA | {"TARGETARCH": "arm64"}), lock_folder=tmp_path)
+    planned = expected_contents(choices, [], {"runtime": [], "test": [], "dev": []})["vllm-test"]["packages"]
+    assert planned.keys() == {"iniconfig", "vllm", "vllm-test-utils"}
 
 
 def test_what_is_left_out_depends_on_the_architecture_and_on_triton_cpu(plan):
