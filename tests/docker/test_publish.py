@@ -54,11 +54,9 @@ def cosign2(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def registry(tmp_path_factory, engine):
-    """The engine's names for its images go with it."""
     with loopback_registry(tmp_path_factory.mktemp("registry")) as served:
         yield served
-    listed = engine.run("images", "--format={{.Repository}}:{{.Tag}}").stdout.split()
-    engine.run("rmi", *(name for name in listed if name.startswith(f"{served.address}/")), check=False)
+    served.remove_names(engine)
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +137,8 @@ def test_a_second_run_adds_nothing_and_a_run_with_the_server_test_runs_it(
 def test_another_key_signs_beside_the_first_and_each_cosign_reads_the_others_work(
     published, cosign2, cosign3
 ):
-    published.run("publish", "--key", cosign2.key, "--no-server-test", env=cosign2.environment)
+    env = cosign2.environment | {"SIGNING_KEY": cosign2.key.read_text()}
+    published.run("publish", "--key=env://SIGNING_KEY", "--no-server-test", env=env)
     for one, other in ((cosign2, cosign3), (cosign3, cosign2)):
         assert_is_signed(one, published.pinned)
         key = f"--key={other.folder / 'cosign.pub'}"

@@ -31,6 +31,14 @@ class Registry:
     def stored_bytes(self):
         return sum(file.stat().st_size for file in self.folder.glob("blobs/**/data"))
 
+    def remove_names(self, engine):
+        """An image whose tag has moved on is still kept by its digest's name."""
+        listed = engine.run(
+            "images", "--digests", "--format={{.Repository}}:{{.Tag}} {{.Repository}}@{{.Digest}}"
+        )
+        ours = [name for name in listed.stdout.split() if name.startswith(f"{self.address}/")]
+        engine.run("rmi", *(name for name in ours if "<none>" not in name), check=False)
+
     def digest(self, image):
         """None if the registry has no such tag."""
         try:

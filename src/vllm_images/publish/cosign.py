@@ -72,15 +72,17 @@ class Cosign:
             "Fix the error above, and publish again; no tag has moved. cosign uses the login of "
             f"`docker login {host}`, and the CA in SSL_CERT_FILE or in {_CERTIFICATES[0]}/{host}."
         )
+        # As a flag, so that a cosign which no longer knows it fails, and does not use the log.
+        log = f"--tlog-upload={self.env['COSIGN_TLOG_UPLOAD']}"
         with ui.step("Attaching the SBOM and the provenance"), tempfile.TemporaryDirectory() as folder:
             for kind, predicate in attestations(engine, pinned).items():
                 record = f"published/{state.key(pinned, kind, self.public_key)}"
                 if not cosign._has_attested(record, kind, pinned):
                     (file := Path(folder, f"{kind}.json")).write_text(json.dumps(predicate))
-                    cosign._with_key(fix, "attest", f"--type={kind}", f"--predicate={file}", pinned)
+                    cosign._with_key(fix, "attest", log, f"--type={kind}", f"--predicate={file}", pinned)
                     state.remember(record, kind)
         with ui.step("Signing"):
-            cosign._with_key(fix, "sign", pinned)
+            cosign._with_key(fix, "sign", log, pinned)
 
 
 def ready(key: str | None) -> Cosign:
