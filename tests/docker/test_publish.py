@@ -28,6 +28,7 @@ from support.trust_root import trust_root
 from vllm_images.base import local_base
 from vllm_images.network import host_network
 from vllm_images.publish import registry as pushing
+from vllm_images.publish.cosign import ready
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.platform import SUITE
 
@@ -102,6 +103,24 @@ def assert_is_signed(cosign, pinned, env=None):
     assert "vllm-images-publish" not in json.dumps([sbom, provenance])
 
 
+def test_an_image_is_pushed_attested_and_signed_before_its_tag_moves(
+    engine, hosts, registry, cosign3, monkeypatch
+):
+    """With the base, because compressing even a tiny vLLM image takes too long for the quick tests."""
+    for name, value in cosign3.environment.items():
+        monkeypatch.setenv(name, value)
+    image = engine.inspect_image(hosts.environment.get("BASE_IMAGE", "debian:trixie-slim"))["Id"]
+    repository = f"{registry.address}/ml/base"
+    with pushing.uploaded(engine, image, repository) as digest:
+        ready(str(cosign3.key)).sign(engine, f"{repository}@{digest}")
+    assert registry.digest(tag := f"{repository}:1") is None
+    pushing.move_tags(engine, image, {tag: digest})
+    succeeds(cosign3.verify(tag))
+    for kind in TYPES:
+        (statement,) = cosign3.attested(tag, kind)
+        assert statement["subject"] == [{"name": repository, "digest": {"sha256": digest[-64:]}}]
+
+
 @pytest.fixture(scope="module")
 def published(team, registry, cosign3):
     tags = [f"{registry.address}/ml/first:1", f"{registry.address}/ml/first:latest"]
@@ -110,6 +129,7 @@ def published(team, registry, cosign3):
     return SimpleNamespace(run=run, tags=tags, pinned=done.stdout.strip(), said=done.stderr)
 
 
+@slow
 def test_the_image_file_becomes_a_signed_digest_of_the_tested_image(published, registry, cosign3):
     for tag in published.tags:
         assert published.pinned == f"{published.tags[0]}@{registry.digest(tag)}"
@@ -306,7 +326,7 @@ def test_a_registry_with_tls_and_a_login(containerd_store, published, team, guar
         assert f"docker login {registry.address}" in run(*options, env=env, status=2).stderr
         log_in(tmp_path, registry)
         (guarded.certificates / "ca.crt").unlink(missing_ok=True)
-        assert "x509" in run(*options, env=env, status=2).stderr
+        assert "code: sign-failed" in run(*options, env=env, status=2).stderr
         assert registry.digest(tag) is None
         shutil.copy(guarded.pem, guarded.certificates / "ca.crt")
         done = run(*options, env=env)
