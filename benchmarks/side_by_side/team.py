@@ -39,7 +39,7 @@ def _timed(figure: Figure, *arguments: str | Path, code: int = 0) -> str:
 
 
 def publishing(engine: Engine, rounds: int, **keys: Any) -> list[Figure]:
-    """The first run fills the registry. Each later one has one other package, in a set that was never built."""
+    """The first run fills the registry. Each later one changes one of two packages."""
     took = Figure("publish after one changed package, without the server test", "s", limit=120)
     uploaded = Figure("publish after one changed package, uploaded", "MB", limit=20)
     memory = Figure("publish after one changed package, peak memory", "MB")
@@ -53,6 +53,9 @@ def publishing(engine: Engine, rounds: int, **keys: Any) -> list[Figure]:
         signer(folder, from_conda_forge("cosign=3.0")) as cosign,
     ):
         tag, always = f"{registry.address}/team:bench", keys.pop("packages", [])
+        keys["labels"] = {
+            "run": folder.name
+        }  # An image that an earlier run has tested would not be tested again.
         try:
             for number, package in enumerate(PACKAGES[: rounds + 1]):
                 file = write_image_file(folder / "team", packages=[*always, "roman", package], **keys)

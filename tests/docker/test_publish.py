@@ -113,7 +113,8 @@ def test_an_image_is_pushed_attested_and_signed_before_its_tag_moves(
     repository = f"{registry.address}/ml/base"
     with pushing.uploaded(engine, image, repository) as digest:
         ready(str(cosign3.key)).sign(engine, f"{repository}@{digest}")
-    assert registry.digest(tag := f"{repository}:1") is None
+    tag = f"{repository}:1"
+    assert registry.digest(tag) is None
     pushing.move_tags(engine, image, {tag: digest})
     succeeds(cosign3.verify(tag))
     for kind in TYPES:

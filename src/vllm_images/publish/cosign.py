@@ -55,7 +55,9 @@ class Cosign:
         theirs = [file for folder in _CERTIFICATES for file in Path(folder, host).expanduser().glob("*.crt")]
         trusted = [*filter(None, [host_network().ca_file]), *theirs]
         variables = {"SSL_CERT_FILE": str(shared_bundle(*trusted))} if trusted else {}
-        return replace(self, env=self.env | engine.env | variables)
+        if logins := engine.env.get("DOCKER_CONFIG"):
+            variables["DOCKER_CONFIG"] = logins
+        return replace(self, env=self.env | variables)
 
     def _has_attested(self, record: str, kind: str, pinned: str) -> bool:
         """cosign would add a second copy, and its --replace would remove those of other signers."""
