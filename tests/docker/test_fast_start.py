@@ -1,5 +1,7 @@
 """FAST_START=1 beside a normal start: only the time may differ."""
 
+import re
+
 import pytest
 
 from support import serving, tiny_model
@@ -87,6 +89,27 @@ def test_only_the_time_differs(start, case):
     if arguments == LORA:
         plain, adapted = seen[True]["answers"]
         assert plain[0] != adapted[0]
+
+
+@slow
+def test_each_worker_loads_its_own_saved_model_of_the_transformers_backend_and_never_another(start):
+    arguments = ["--model-impl=transformers", "--tensor-parallel-size=2"]
+    normal = {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}
+    loading = normal | {"VLLM_FORCE_AOT_LOAD": "1"}  # vLLM then fails instead of compiling.
+    answers = []
+    for server in (start(False, arguments, **normal), start(True, arguments, **normal)):
+        answers.append(server.wait_until_ready().answers())
+        server.container.kill()
+        assert "note: FAST_START" not in server.log
+    server = start(True, arguments, **loading).wait_until_ready()
+    assert server.answers() == answers[0] == answers[1]
+    server.container.kill()
+    loaded = re.findall(r"Worker_TP(\d).*Directly load AOT compilation from path .*/rank_(\d)_0/", server.log)
+    assert sorted(loaded) == [("0", "0"), ("1", "1")]
+
+    other = start(True, [*arguments, '--hf-overrides={"rms_norm_eps": 0.1}'], **loading)
+    assert other.container.wait(timeout=serving.START_SECONDS)["StatusCode"] == 1
+    assert re.search(r"No such file or directory: .*/rank_\d_0/model", other.log)
 
 
 @slow

@@ -27,7 +27,9 @@ _COMMON = {
 }
 CONFIGS = {
     "native": lambda: transformers.Qwen3Config(**_COMMON),
-    "transformers": lambda: transformers.LlamaConfig(**_COMMON, max_position_embeddings=32768),
+    "llama": lambda: transformers.LlamaConfig(**_COMMON, max_position_embeddings=32768),
+    "qwen2": lambda: transformers.Qwen2Config(**_COMMON),
+    "gemma": lambda: transformers.GemmaConfig(**_COMMON, max_position_embeddings=32768),
     "mxfp4": lambda: transformers.GptOssConfig(**_COMMON, num_local_experts=32, num_experts_per_tok=4),
 }
 _E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])

@@ -1,4 +1,4 @@
-"""Three kinds of model are warmed, and then served as a replica would serve them. Run these as root."""
+"""Five small models are warmed, and then served as a replica would serve them. Run these as root."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,15 +26,18 @@ MODELS = [sys.executable, str(Path(__file__).with_name("random_models.py"))]
 # Each model's arguments, and the text in the log that shows which code serves it.
 KINDS = {
     "native": (["--model-impl=vllm"], "Resolved architecture: Qwen3ForCausalLM"),
-    "transformers": (["--model-impl=transformers"], "Using Transformers modeling backend"),
+    **dict.fromkeys(
+        ("llama", "qwen2", "gemma"), (["--model-impl=transformers"], "Using Transformers modeling backend")
+    ),
     "mxfp4": (["--moe-backend=triton"], "OAITritonMxfp4Experts"),
 }
 SMALL = [
-    "--gpu-memory-utilization=0.2",
+    "--gpu-memory-utilization=0.1",
     "--kv-cache-memory-bytes=1G",
     "--max-model-len=16384",
     "--max-num-seqs=64",
 ]
+SAMPLING = [{"temperature": 0}, {"top_k": 20}, {"top_p": 0.9, "seed": 1}, {"logprobs": 5}, {}]
 START_SECONDS = 1200
 
 
@@ -84,8 +88,8 @@ def words(kind, home):
 
 @pytest.fixture(scope="module")
 def cold(words, home):
-    """The report of a normal start, whose caches are in the store from now on."""
-    yield run_warm(words, **as_user(2000, home, fast=False))[0]
+    """The report of a first start, whose caches are in the store from now on."""
+    yield run_warm(words, **as_user(2000, home, fast=True))[0]
     for folder in Path(warm.STORE).iterdir():
         shutil.rmtree(folder)
 
@@ -118,6 +122,18 @@ class Replica:
             "tokens": choice["token_ids"],
             "logprobs": choice["logprobs"]["token_logprobs"],
         }
+
+    def answer_a_crowd(self):
+        """Batches of many sizes, which mix the ways to sample."""
+
+        def ask(number):
+            chance = random.Random(-number)
+            prompt = chance.choices(range(300, 4000), k=chance.randrange(1, 900))
+            body = {"prompt": prompt, "max_tokens": chance.randrange(1, 60), "ignore_eos": True}
+            self.client.post("/v1/completions", json=body | chance.choice(SAMPLING)).raise_for_status()
+
+        with ThreadPoolExecutor(70) as pool:
+            list(pool.map(ask, range(300)))
 
     def status(self):
         """The launcher's, once no process is left that could hold the GPU's memory."""
@@ -155,10 +171,17 @@ def test_another_user_gets_the_same_answers_from_a_fast_start_and_compiles_nothi
     assert "vllm-images: note" not in said  # Each hook says when it has had no effect.
 
 
-def test_a_replica_answers_as_transformers_does_and_stops_cleanly(kind, cold, words, home):
+def test_a_normal_start_gives_the_same_answers(cold, words, home):
+    normal = run_warm([warm.PROVE, *words], **as_user(2004, home, fast=False))[0]
+    print(f"Bit for bit: {normal.answers == cold.answers}")
+    assert report.agree(cold, normal)
+
+
+def test_a_replica_answers_as_transformers_does_and_stops_cleanly(kind, cold, words, home, real_driver):
     with replica(words, home, 2002) as server:
         answers = [server.answer(length) for length in (5, 18, 70, 150, 400, 1500)]
         server.answer(9000)
+        server.answer_a_crowd()
         server.process.terminate()
         assert server.status() == 0
     judged = subprocess.run(
@@ -166,9 +189,10 @@ def test_a_replica_answers_as_transformers_does_and_stops_cleanly(kind, cold, wo
     )
     print("Errors:", errors := json.loads(judged.stdout.splitlines()[-1]))
     assert errors["server"] < 2 * errors["bfloat16"] < errors["wrong prompt"] / 2
-    assert KINDS[kind][1] in server.log.read_text()
-    if kind == "mxfp4":  # triton_kernels has more variants than `warm` could try.
-        return
+    assert KINDS[kind][1] in (log := server.log.read_text())
+    assert "Directly load AOT compilation" in log
+    assert "Dynamo bytecode transform" not in log
+    assert "NVIDIA artifactory" not in log or real_driver.gpus[0].capability[0] == 10
     # Most of these lengths are new to the caches.
     (stored,) = Path(warm.STORE, warm_caches.hardware(System())[0]).iterdir()
     assert list(layer.compiled(home / "2002", cpu_key(System()), stored)) == []

@@ -45,6 +45,20 @@ STARTED, THREADS = [], []
 set_num_threads = THREADS.append
 """,
     "triton/runtime/cache.py": "triton_key = str",
+    "triton/runtime/jit.py": """
+class JITFunction:
+    def __init__(self, function, repr=None):
+        self.constants = list(function.__annotations__)
+""",
+    "triton_kernels/tensor.py": """
+import os
+from triton.runtime.jit import JITFunction
+exec(f"def _topk_forward(x, {os.environ.get('STRIDE', 'stride_rn')}: int, BLOCK: int): pass")
+assert "repr" in __import__("inspect").signature(JITFunction.__init__).parameters
+def other(stride_rn: int): pass
+KERNELS = [JITFunction(_topk_forward), JITFunction(other)]
+""",
+    "vllm/compilation/wrapper.py": "class TorchCompileWithNoGuardsWrapper: pass",
     # Like the driver, it opens files. Like FlashInfer, it reads a variable and sets it.
     "flashinfer.py": """
 import os
@@ -71,7 +85,13 @@ SCANNED_BY = getattr(import_utils, os.environ.get("SCAN", "create_import_structu
     "setproctitle.py": "getproctitle = str",
     "server.py": SERVER,
     **dict.fromkeys(["vllm/entrypoints/cli/main.py", "vllm/entrypoints/cli/serve.py"], ""),
-    **dict.fromkeys(["vllm/v1/engine/core.py", "vllm/v1/executor/multiproc_executor.py"], ""),
+    "vllm/v1/executor/multiproc_executor.py": "",
+    "vllm/v1/engine/core.py": """
+import gc
+def freeze_gc_heap(): gc.freeze()
+class EngineCore:
+    def __init__(self): freeze_gc_heap()
+""",
 }
 PYTHON_THREAD = "import threading, time; threading.Thread(target=time.sleep, args=[9], daemon=True).start()"
 NATIVE_THREAD = (
@@ -93,6 +113,7 @@ SPARE_DIES = (
     "os.kill(int(open(f'/proc/self/task/{os.getpid()}/children').read()), 9); __import__('time').sleep(.3)"
 )
 IMPATIENT = "import sys; sys.modules['vllm_tools.image.start.fast.spares']._PATIENCE_SECONDS = 0"
+NEVER_FREEZES = "import vllm.v1.engine.core as core; core.EngineCore.__init__ = lambda _: None"
 two_cores = pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="it needs a second core")
 
 
@@ -149,6 +170,26 @@ assert os.environ["SET_BY_AN_IMPORT"]
     assert (seen["forked"], log) == (True, "")
 
 
+def test_the_imports_stay_frozen_until_the_engine_core_has_started_and_its_own_garbage_is_freed(tmp_path):
+    check = """
+import gc, weakref, vllm.v1.engine.core as core
+def garbage(): pass
+garbage.cycle, watched = garbage, weakref.ref(garbage)
+gc.freeze(); del garbage; gc.unfreeze(); gc.collect()
+assert gc.get_freeze_count() and not watched()
+core.EngineCore()
+assert len(gc.get_objects()) < 100
+gc.unfreeze()
+assert not gc.get_freeze_count()
+"""
+    assert serve(tmp_path, {"IN_ENGINE": check}, "cuda:0")[1] == ""
+
+
+def test_only_the_routing_kernels_stride_stops_being_a_constant(tmp_path):
+    check = "from triton_kernels.tensor import *; assert [k.constants for k in KERNELS] == [['BLOCK'], ['stride_rn']]"
+    assert serve(tmp_path, {"IN_ENGINE": check})[1] == ""
+
+
 @two_cores
 @pytest.mark.parametrize(
     "variables", [{}, {"IN_TRANSFORMERS": ""}], ids=["it lists the packages", "it does not"]
@@ -164,6 +205,10 @@ def test_another_process_scans_the_models_of_transformers(tmp_path, variables):
         pytest.param({"SCAN": "renamed"}, "cuda", "without the help of a second core", marks=two_cores),
         pytest.param({"AT_IMPORT": "import transformers"}, "cuda", "did not take the list", marks=two_cores),
         ({"AT_IMPORT": "del torch.cuda.synchronize"}, "cuda:0", "could not start early"),
+        ({"AT_IMPORT": "import triton_kernels.tensor"}, "cuda", "triton_kernels was imported too early"),
+        ({"IN_ENGINE": "import triton_kernels.tensor", "STRIDE": "a"}, "cuda", "has no constant stride_rn"),
+        ({"AT_IMPORT": "import vllm.compilation as c; c.__path__ = []"}, "cuda", "is traced at each start"),
+        ({"AT_IMPORT": NEVER_FREEZES}, "cuda:0", "garbage collections take longer"),
         ({}, "cpu", "a saved model may be compiled again"),
         ({}, "cpu", "Inductor's headers may be compiled again"),
     ],

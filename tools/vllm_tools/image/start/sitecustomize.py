@@ -49,6 +49,8 @@ class _Watcher:
             _load("code_caches").code_caches.add_factor()
         elif name == "flashinfer.jit.core":
             _load("warm_modules").warm_modules.offer()
+        elif name == "vllm.v1.attention.backends.flashinfer":
+            _load("cubin_host").cubin_host.spare()
 
 
 def _hook() -> None:

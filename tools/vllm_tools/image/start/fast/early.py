@@ -1,5 +1,6 @@
 """What the engine core of a server with one GPU does while the API server reads its arguments and its tokenizer."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
@@ -27,3 +28,21 @@ def start_engine() -> None:
             job.result()
     except Exception as error:  # If vLLM needs what failed here, it reports that itself.
         note(f"the engine core could not start early ({error!r}).")
+
+
+def keep_imports_frozen() -> None:
+    """vLLM thaws all objects after capturing CUDA graphs, and each later collection scans the imports for a second.
+
+    So until the engine core has started, nothing more is frozen and nothing is thawed. All that it makes is collected.
+    """
+    core = import_module("vllm.v1.engine.core")
+    finish, plain = core.freeze_gc_heap, {"freeze": gc.freeze, "unfreeze": gc.unfreeze}
+    if "freeze_gc_heap" not in core.EngineCore.__init__.__code__.co_names:
+        raise AttributeError("the engine core does not freeze its objects")
+
+    def restore_and_finish() -> None:
+        vars(gc).update(plain)
+        finish()
+
+    vars(core)["freeze_gc_heap"] = restore_and_finish
+    vars(gc).update(dict.fromkeys(plain, lambda: None))

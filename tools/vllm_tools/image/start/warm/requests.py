@@ -22,16 +22,11 @@ _BATCH = [TEXT[:length] for length in range(len(TEXT), 0, -5)]
 _COMPLETIONS = tasks.COMPLETION.route
 _COMPARED = {"temperature": 0, "logprobs": 5, "ignore_eos": True, "return_tokens_as_token_ids": True}
 # A GPU's kernels are compiled for ranges of lengths, and anew if 16 divides the length or a count of its blocks.
-_LENGTHS = [
-    *(16, 25),
-    *(
-        length
-        for base in (1 << power for power in range(6, 14))
-        for length in (base - 57, base - 1, base, *(base * 3 // 2 + more for more in (1, 7, 16)))
-    ),
-]
+# Around each power of two, these give an even and an odd length for each such count of an mxfp4 model.
+_OFFSETS = (-48, -47, -1, 0, 8, 9, 16, 32, 33)
+_LENGTHS = [(1 << power) + offset for power in range(6, 14) for offset in _OFFSETS]
 # On a CPU one kernel takes every length, and a long prompt takes minutes.
-_LONGEST_ON_A_CPU = 25
+_LONGEST_ON_A_CPU = 17
 
 
 def _generating(task: Request) -> Iterator[Request]:
@@ -39,6 +34,8 @@ def _generating(task: Request) -> Iterator[Request]:
     yield Request("greedy", _COMPLETIONS, _PROMPT | {"temperature": 0})
     yield Request("sampled", _COMPLETIONS, _PROMPT | _SAMPLED)
     yield Request("seeded", _COMPLETIONS, _PROMPT | {"seed": 1})
+    # This takes the way of every batch that mixes greedy and sampled requests.
+    yield Request("seeded", _COMPLETIONS, _PROMPT | _SAMPLED | {"seed": 1})
     for number in (0, 1, 3, 5, 10, 20):  # Each power of two has a kernel.
         yield Request("log-probabilities", _COMPLETIONS, _PROMPT | {"logprobs": number})
     yield Request("structured", _COMPLETIONS, _PROMPT | _STRUCTURED)

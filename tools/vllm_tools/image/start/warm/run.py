@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from vllm_tools.image.start import arguments, code_key, health, image_adapters, image_model, warm_caches
+from vllm_tools.image.start import arguments, code_key, fast, health, image_adapters, image_model, warm_caches
 from vllm_tools.image.start.caches import PRIVATE_FOLDERS, cpu_key
 from vllm_tools.image.start.system import System
 from vllm_tools.image.start.warm import CACHES, LAYER, PROVE, RESULT, STORE, layer, requests
@@ -60,6 +60,7 @@ def main(words: list[str]) -> None:
     folder, hardware = warm_caches.hardware(system)
     os.environ.update({variable: f"{caches}/{name}" for variable, name in PRIVATE_FOLDERS.items()})
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ.setdefault(fast.VARIABLE, "1")  # As in the warmed image. It changes what is saved.
     with _serving(words, key) as seconds:
         served = image_model.apply(["serve", *words], words, os.environ)[1]
         send, device = partial(requests.send, _SOCKET, key), image.device if image else "cpu"
