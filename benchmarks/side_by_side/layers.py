@@ -41,7 +41,7 @@ def sizes(engine: Engine, ours: str, baseline: str, rounds: int) -> list[Figure]
 def _timed_build(device: str, *options: str) -> float:
     command = command_line("build", f"--device={device}", f"--sources={CPU.sources}", *options)
     began = time.monotonic()
-    subprocess.run(command, check=True)
+    subprocess.run([*command, *(["--gpu=none"] if device == "cuda" else [])], check=True)
     return time.monotonic() - began
 
 
@@ -68,7 +68,7 @@ def cuda(engine: Engine, rounds: int = 1) -> list[Figure]:
     releases = paths.locked_releases()
     with scratch_tag(engine) as old, scratch_tag(engine) as new:
         for tag, release in ((old, releases[-2]), (new, releases[-1])):
-            build(replace(CPU, device="cuda", release=release, tags=[tag]))
+            build(replace(CPU, device="cuda", gpu=["none"], release=release, tags=[tag]))
         own = _sizes(engine, new)
         move = f"CUDA image, new layers from {releases[-2]} to {releases[-1]}"
         return [
