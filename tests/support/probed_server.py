@@ -37,6 +37,8 @@ PROBED = ["--worker-extension-cls=probe.Probe"]
 # These differ between any two starts, or say which start it is.
 _OWN_VARIABLES = (
     "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR",
+    "TORCHINDUCTOR_CACHE_DIR",  # vLLM moves these two into the folder of a model that it saves.
+    "TRITON_CACHE_DIR",
     "HOSTNAME",
     "FAST_START",
     "VLLM_DIST_IDENT",
