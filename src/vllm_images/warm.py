@@ -18,6 +18,7 @@ from vllm_images.serve import checks
 from vllm_images.serve.plan import Plan
 from vllm_tools.image.start import fast as fast_start
 from vllm_tools.image.start import warm as in_image
+from vllm_tools.image.start.system import switched_on
 from vllm_tools.image.start.warm import report
 from vllm_tools.spec.errors import ToolError
 
@@ -114,7 +115,13 @@ def _temporary(engine: Engine, tag: str) -> Iterator[str]:
 
 def _add_layer(plan: Plan, base: str, arch: str, context: Path, tag: str, label: str) -> None:
     """By a build that runs nothing. A commit would keep a container's settings, such as the client's proxy."""
-    lines = [f"FROM {base}", f"COPY {in_image.LAYER}/ {in_image.STORE}/", f"ENV {fast_start.VARIABLE}=1"]
+    # The image starts in the way that was warmed and proved.
+    fast = switched_on((plan.image_variables() | os.environ).get(fast_start.VARIABLE, "1"))
+    lines = [
+        f"FROM {base}",
+        f"COPY {in_image.LAYER}/ {in_image.STORE}/",
+        f"ENV {fast_start.VARIABLE}={fast:d}",
+    ]
     (context / "Dockerfile").write_text("\n".join(lines))
     options = [f"--platform=linux/{arch}", f"--label={LABEL}={label}", f"--tag={tag}"]
     variables = {"BUILDX_BUILDER": own_builder(plan.engine), "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}

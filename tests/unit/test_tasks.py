@@ -103,16 +103,20 @@ def test_a_healthy_model_passes(stand_in, task, fault, seen):
         ),
         ("embedding", "is nearly constant", "same vector"),
         ("embedding", "gives zeros", "all zeros"),
-        ("embedding", "ranks wrongly", "0.3162 with its answer, and 0.7071 with another"),
         ("reranking", "is mute", "no valid answer"),
         ("reranking", "gives NaN", "NaN"),
         ("reranking", "is constant", "1 with its answer, and 1 with another"),
-        ("reranking", "ranks wrongly", "1 with its answer, and 4 with another"),
     ],
 )
 def test_a_broken_model_fails(stand_in, task, fault, message):
     with pytest.raises(Failed, match=message):
         checks.answers(stand_in(task, fault))
+
+
+@pytest.mark.parametrize(("task", "seen"), [("embedding", "0.3162 with its"), ("reranking", "1 with its")])
+def test_a_model_that_ranks_otherwise_passes_with_a_warning(stand_in, capsys, task, seen):
+    assert seen in checks.answers(stand_in(task, "ranks wrongly"))
+    assert "If the model is meant to rank English text" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -179,7 +183,7 @@ def test_warm_asks_each_adapter_and_compares_its_answer():
         return 200 if request.route == "/v1/embeddings" else 404, '{"data": [{"embedding": [1]}]}'
 
     answered = list(requests.answered(send, "cpu", False, ["a", "b"]))
-    assert list(filter(None, asked)) == ["a"] * 4 + ["b"]
+    assert list(filter(None, asked)) == ["a"] * 3 + ["b"]
     assert answered[-5:] == [("adapters", [1])] * 5
 
 

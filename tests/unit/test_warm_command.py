@@ -121,3 +121,15 @@ def test_an_image_with_other_answers_does_not_get_the_name(warm_with):
 )
 def test_answers_may_differ_only_by_rounding(steps, agreed):
     assert agree(COLD, COLD._replace(answers=[steps, COLD.answers[1]])) == agreed
+
+
+@pytest.mark.parametrize(
+    ("in_image", "on_host", "expected"),
+    [([], None, "1"), (["FAST_START=0"], None, "0"), ([], "off", "0"), (["FAST_START=0"], "1", "1")],
+)
+def test_the_image_starts_as_it_was_warmed(tmp_path, monkeypatch, in_image, on_host, expected):
+    monkeypatch.setenv("FAST_START", on_host) if on_host else monkeypatch.delenv("FAST_START", raising=False)
+    plan = Plan(engine_with(tmp_path, CPU, in_image), Network(), "image", "model", [], "cpu")
+    warm._add_layer(plan, "base", "arm64", tmp_path, "warmed", "old; new")
+    assert (tmp_path / "Dockerfile").read_text().endswith(f"ENV FAST_START={expected}")
+    assert plan.variables()["FAST_START"] == (on_host or expected)

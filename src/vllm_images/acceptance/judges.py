@@ -7,6 +7,7 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
+from vllm_images import ui
 from vllm_images.acceptance.results import Failed
 from vllm_tools.common import tasks
 from vllm_tools.common.tasks import QUESTION, RELATED, UNRELATED, Request
@@ -94,8 +95,10 @@ def _cosine(one: list[float], other: list[float]) -> float:
 
 def _ranked(related: float, unrelated: float, measure: str) -> str:
     seen = f"the question's {measure} is {related:.4g} with its answer, and {unrelated:.4g} with another text"
-    if related <= unrelated:
+    if related == unrelated:
         raise Failed(seen)
+    if related < unrelated:  # vLLM also offers these tasks for a reward model, and one for another language.
+        ui.warn(f"{seen}. If the model is meant to rank English text, it is broken.")
     return seen
 
 

@@ -15,6 +15,7 @@ from vllm_images.publish import registry
 from vllm_images.publish.cosign import Cosign
 from vllm_images.serve import DEFAULT_MODEL
 from vllm_images.warm import warm
+from vllm_tools.image.start import fast
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.version import VERSION
 
@@ -51,7 +52,8 @@ def _tested(engine: Engine, source: str, name: str, trial: Trial) -> str:
     if (isa := labels_of(details).get("vllm-images.cpu-isa") or "all") != "all":
         ui.warn(f"the image runs only on {isa} CPUs.")
     # `warm` passes these variables to its server.
-    variables = sorted(each for each in os.environ.items() if trial.warm and each[0].startswith("VLLM_"))
+    passed = ("VLLM_", fast.VARIABLE)
+    variables = sorted(each for each in os.environ.items() if trial.warm and each[0].startswith(passed))
     record = f"published/{state.key(details['Id'], replace(trial, timeout=0), variables, VERSION)}"
     if (image := state.recall(record, r"sha256:\w+")) and engine.inspect_image(image):
         ui.say("This image has passed its test in an earlier run.")

@@ -90,10 +90,14 @@ class Plan:
             words += ["-H", "Content-Type: application/json", "-d", json.dumps(body)]
         return shlex.join(words) + (' -H "Authorization: Bearer $VLLM_API_KEY"' if self.key else "")
 
+    def image_variables(self) -> dict[str, str]:
+        lines = (self.engine.inspect_image(self.image) or {}).get("Config", {}).get("Env") or []
+        return dict(line.partition("=")[::2] for line in lines)
+
     def variables(self) -> dict[str, str]:
         found = dict(ON_LOOPBACK) if self.on_host_network else {}
         if self.device == "cpu":
-            found[fast_start.VARIABLE] = "1"
+            found[fast_start.VARIABLE] = self.image_variables().get(fast_start.VARIABLE, "1")
         for name, value in os.environ.items():
             if name in (fast_start.VARIABLE, OPEN_VARIABLE) or (
                 name.startswith("VLLM_") and not _NOT_FOR_THE_SERVER.fullmatch(name)
@@ -139,8 +143,7 @@ class Plan:
         """Docker's option and vLLM's arguments that put the server on this address and port."""
         if self.on_host_network:
             return "--network=host", ["--host", str(self.address), "--port", str(self.port)]
-        variables = (self.engine.inspect_image(self.image) or {}).get("Config", {}).get("Env") or []
-        moved = {"host", "port"} & set(self.options) or any(each.startswith("PORT=") for each in variables)
+        moved = {"host", "port"} & set(self.options) or "PORT" in self.image_variables()
         listen = ["--host", "0.0.0.0", "--port", "8000"] if moved else []
         return f"--publish={self._host}:{self.port}:8000", listen
 
