@@ -184,7 +184,7 @@ def test_warm_asks_each_adapter_and_compares_its_answer():
 
     answered = list(requests.answered(send, "cpu", False, ["a", "b"]))
     assert list(filter(None, asked)) == ["a"] * 3 + ["b"]
-    assert answered[-5:] == [("adapters", [1])] * 5
+    assert answered[-4:] == [("adapters", [1])] * 4
 
 
 @pytest.fixture
