@@ -69,8 +69,7 @@ def test_plain_docker_build_gives_the_commands_image(host, device, request):
     with host.refusing_nothing():
         succeeds(host.run(*(names.get(word, word) for word in line)))
     plain, ours = inspect(host, f"plain:{device}"), inspect(host, image)
-    for label in ("name", "digest"):  # A Dockerfile cannot know these.
-        assert ours["Config"]["Labels"].pop(f"org.opencontainers.image.base.{label}")
+    assert ours["Config"]["Labels"].pop("org.opencontainers.image.base.name")  # Only the command sets it.
     assert (plain["RootFS"], plain["Config"]) == (ours["RootFS"], ours["Config"])
 
 
