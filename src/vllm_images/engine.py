@@ -204,6 +204,11 @@ def require_image(engine: Engine, name: str) -> dict[str, Any]:
     return details
 
 
+def variables_of(config: dict[str, Any]) -> dict[str, str]:
+    """The environment in an image's configuration."""
+    return dict(entry.partition("=")[::2] for entry in config.get("Env") or [])
+
+
 def labels_of(details: dict[str, Any]) -> dict[str, str]:
     """The labels in the result of `inspect_image`. The engine gives null for an image that has none."""
     return details["Config"].get("Labels") or {}

@@ -13,7 +13,7 @@ from typing import Any
 
 from vllm_images import hub, paths, ui
 from vllm_images.credentials import redact
-from vllm_images.engine import Engine
+from vllm_images.engine import Engine, variables_of
 from vllm_images.image_file import files
 from vllm_images.network import Network
 from vllm_tools.common.model import (
@@ -266,7 +266,7 @@ def of_image(engine: Engine, image: str) -> Model | None:
 
 def in_details(details: dict[str, Any]) -> Model | None:
     """The model of an image that has been inspected already."""
-    variables = dict(entry.partition("=")[::2] for entry in details["Config"].get("Env") or [])
+    variables = variables_of(details["Config"])
     name = variables.get(VARIABLE)
     return Model(name, shlex.split(variables.get(ARGUMENTS_VARIABLE, ""))) if name else None
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from vllm_images.engine import variables_of
 from vllm_images.report.inventory import Inventory
 from vllm_tools.spec import secrets
 
@@ -48,7 +49,7 @@ def _hidden(name: str, value: str) -> str:
 
 def _configuration(config: dict[str, Any]) -> dict[str, dict[str, str]]:
     """An image's labels, variables and settings. They are meant for a pull request, so no secret is among them."""
-    variables = dict(entry.partition("=")[::2] for entry in config.get("Env") or [])
+    variables = variables_of(config)
     labels = config.get("Labels") or {}
     entrypoint, command = (config.get(key) or [] for key in ("Entrypoint", "Cmd"))
     # A Dockerfile may have expanded a secret into a value with an innocent name.

@@ -11,7 +11,7 @@ from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 
 from vllm_images import gpus, hub, ui
-from vllm_images.engine import Engine, container_name, fields, is_rootless, look_into
+from vllm_images.engine import Engine, container_name, fields, is_rootless, look_into, variables_of
 from vllm_images.model import Model
 from vllm_images.network import Network, shared_bundle
 from vllm_images.serve.container import Server
@@ -91,8 +91,7 @@ class Plan:
         return shlex.join(words) + (' -H "Authorization: Bearer $VLLM_API_KEY"' if self.key else "")
 
     def image_variables(self) -> dict[str, str]:
-        lines = (self.engine.inspect_image(self.image) or {}).get("Config", {}).get("Env") or []
-        return dict(line.partition("=")[::2] for line in lines)
+        return variables_of((self.engine.inspect_image(self.image) or {}).get("Config", {}))
 
     def variables(self) -> dict[str, str]:
         found = dict(ON_LOOPBACK) if self.on_host_network else {}
