@@ -10,7 +10,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-dep
 export DEVICE GPU MODEL RELEASE SOURCES
 CHOICES = --device "$$DEVICE" $${RELEASE:+--release "$$RELEASE"}
 
-.PHONY: help serve images test test-full test-gpu bench lint unit container-tests tiny-tests network-tests stand-in-tests host-tests env host-locks snapshot
+.PHONY: help serve images test test-full test-gpu bench lint unit container-tests tiny-tests network-tests stand-in-tests host-tests arm-tests env host-locks snapshot
 
 help: ## Show this list. Variables: DEVICE=cpu|cuda, MODEL, RELEASE, SOURCES=auto|upstream|pypi
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -23,12 +23,13 @@ images: $(CLI) ## Build vllm-openai, vllm-test and vllm-dev. With DEVICE=cuda, G
 
 test: lint unit container-tests ## Lint, types, unit tests, the three images and their container tests
 
-test-full: lint unit ## Every test: both devices, the default CPU release, the second host and the slow tests
+test-full: lint unit ## Every test: both devices, the default CPU release, the second host, arm64 and the slow tests
 	$(MAKE) network-tests
 	$(MAKE) DEVICE=cpu container-tests $(CPU_SUITES:%=slow-%)
 	$(MAKE) stand-in-tests
 	$(MAKE) DEVICE=cuda container-tests $(CUDA_SUITES:%=slow-%)
 	$(MAKE) host-tests SELECT=
+	$(MAKE) arm-tests
 
 test-gpu: $(CLI) ## Build the CUDA vllm-test image, and serve and test on this machine's GPU. Skipped without one
 	@if ! nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU'; then echo 'Skipped: this machine has no NVIDIA GPU.'; exit; fi; \
@@ -72,6 +73,9 @@ network-tests: $(BIN)/pytest ## The tests that need PyPI, and no engine
 host-tests: $(BIN)/pytest ## As root on Debian, test on a second host with a current Docker, Podman and an ordinary user
 	$(BIN)/pytest tests/hosts $(SELECT) --durations 10
 
+arm-tests: $(BIN)/pytest ## As root on Debian, build every target for arm64 under QEMU, from the tiny locks
+	$(BIN)/pytest tests/arm --durations 10
+
 # The default release needs triton-cpu, which is not on PyPI. These images hold a slow stand-in for it, and are for tests only.
 STAND_IN := stand-in-triton
 stand-in-tests: $(BIN)/pytest ## Test the default release's CPU images, built with a stand-in for triton-cpu
@@ -96,7 +100,7 @@ $(CLI): pyproject.toml requirements/host/run.txt
 	@echo 'Setting up .venv' >&2
 	@$(PYTHON) -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
 		echo 'error: Python 3.11 or newer with its venv module is needed' >&2; \
-		echo 'fix: apt-get install python3-venv, or name another with PYTHON=' >&2; exit 1; }
+		echo 'fix: apt-get install python3-venv (on a Mac, brew install python), or name another with PYTHON=' >&2; exit 1; }
 	@$(PYTHON) -m venv .venv
 	@$(PIP) --require-hashes -r requirements/host/run.txt >&2
 	@$(PIP) --no-build-isolation --editable . >&2

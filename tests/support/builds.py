@@ -40,11 +40,11 @@ def printed_command(*options, env=None):
     return shlex.split(done.stdout)
 
 
-def run_docker(engine, command):
+def run_docker(engine, command, timeout=1800):
     """Run a `docker buildx build` line without the command's help."""
     line = engine.command(*command[1:], "--network=host", "--progress=plain")
     environment = engine.env | {"VLLM_IMAGES_NETRC": host_network().netrc}
-    return subprocess.run(line, env=environment, capture_output=True, text=True, timeout=1800)
+    return subprocess.run(line, env=environment, capture_output=True, text=True, timeout=timeout)
 
 
 def run_json(containers, image, source):

@@ -6,7 +6,7 @@ None of these wheels can run a model. They have the real ones' names, versions, 
 import json
 import platform
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -46,6 +46,7 @@ FROM_PYPI = {
         "extra-ray": (RAY_EXTRA,),
     },
 }
+X86_ONLY = ("intel-cmplr-lib-ur", "intel-openmp", "triton")
 # The first two paths are in the generic wheel too.
 TRITON_FILES = {
     "triton/__init__.py": "STAND_IN = True\n",
@@ -61,9 +62,22 @@ EXTENSION_NEEDS = {
     "cuda": _EVERY_EXTENSION_NEEDS | {"libcudart.so.13": None, "libcuda.so.1": "cuInit"},
 }
 EXTENSIONS = {"cpu": ("_C", "_C_AVX2", "_C_AVX512"), "cuda": ("_C_stable_libtorch", "_moe_C_stable_libtorch")}
+# vLLM links against torch's own OpenMP library, which some of torch's Arm wheels keep outside the package.
+ARM_OPENMP = "libgomp-947d5fa1.so.1"
 # Two faults, for stand_in_vllm's `needs`.
 MISSING_LIBRARY = {"libabsent.so.1": "absent"}
 NEWER_LIBSTDCXX = {"libstdc++.so.6": "_ZSt9terminatev@GLIBCXX_3.4.99"}
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The architecture of the stand-ins, and the command that compiles for it."""
+
+    arch: str = "x86_64"
+    gcc: tuple = ("gcc",)
+
+
+X86 = Machine()
 
 
 def stand_in_triton(folder, version="3.8.1+cpu"):
@@ -79,10 +93,11 @@ def stand_in_triton(folder, version="3.8.1+cpu"):
     )
 
 
-def stand_in_vllm(folder, device="cpu", needs=None, arch="x86_64", version=RELEASE, more_files=None):
+def stand_in_vllm(folder, device="cpu", needs=None, machine=X86, version=RELEASE, more_files=None):
     """A vLLM wheel whose command is stand_in_server.py. `needs` adds to what its extensions link against."""
-    linked = EXTENSION_NEEDS[device] | (needs or {})
-    extension = shared_object("_C.abi3.so", linked)
+    arch = machine.arch
+    linked = EXTENSION_NEEDS[device] | (needs or {}) | ({ARM_OPENMP: None} if arch == "aarch64" else {})
+    extension = shared_object("_C.abi3.so", linked, gcc=machine.gcc)
     files = {
         "vllm/__init__.py": "from vllm._version import __version__\n",
         # The official CPU wheel has +cpu in its metadata only.
@@ -112,21 +127,23 @@ def stand_in_vllm(folder, device="cpu", needs=None, arch="x86_64", version=RELEA
     )
 
 
-def _stand_in_torch(folder, name, version):
+def _stand_in_torch(folder, name, version, machine):
     # PyPI allows no label in a version, so its wheels name their build only in version.py.
     inner = version if "+" in version else f"{version}+cu130"
     files = {f"{name}/__init__.py": "", f"{name}/version.py": f"__version__ = {inner!r}\n"}
     if name == "torch":
-        files["torch/lib/libtorch_cpu.so"] = shared_object("libtorch_cpu.so", provides="torch_cpu")
-    return make_wheel(folder, name, version, files, tag="cp313-cp313-manylinux_2_28_x86_64")
+        files["torch/lib/libtorch_cpu.so"] = shared_object("libtorch_cpu.so", None, "torch_cpu", machine.gcc)
+        if machine.arch == "aarch64":
+            files[f"torch.libs/{ARM_OPENMP}"] = shared_object(ARM_OPENMP, gcc=machine.gcc)
+    return make_wheel(folder, name, version, files, tag=f"cp313-cp313-manylinux_2_28_{machine.arch}")
 
 
 def _real_release():
     return json.loads((REAL_LOCKS / "release.json").read_text())
 
 
-def _real_pins(variant, lock="runtime"):
-    return read_lock(REAL_LOCKS / variant / f"{lock}.txt", "x86_64")
+def _real_pins(variant, lock="runtime", arch="x86_64"):
+    return read_lock(REAL_LOCKS / variant / f"{lock}.txt", arch)
 
 
 def _entry(pin, *more_hashes):
@@ -134,17 +151,20 @@ def _entry(pin, *more_hashes):
     return " \\\n".join([f"{pin.name}=={pin.version}", *hashes]) + "\n"
 
 
-def _write_lock(locks, variant, release, torch_folder):
+def _write_lock(locks, variant, release, torch_folder, machine):
     """Write one variant's tiny lock, and the torch family that it names."""
     release["left_out"][variant]["pydantic"] = "the tiny lock does not import oss-harmony"
     folder = locks / RELEASE / variant
     folder.mkdir(parents=True)
     (folder.parent / "release.json").write_text(json.dumps(release))
     for lock, names in FROM_PYPI[variant].items():
-        real = _real_pins(variant, lock)
-        entries = [_entry(real[name]) for name in names]
+        real = _real_pins(variant, lock, machine.arch)
+        entries = [_entry(real[name]) for name in names if name in real or name not in X86_ONLY]
+        if (lock, machine.arch) == ("test", "aarch64"):
+            # With no marker, as vLLM's own list has it. Only the Dockerfile's rule then keeps it out.
+            entries.append(_entry(_real_pins(variant, lock)["decord"]))
         for name in TORCH_FAMILY if lock == "runtime" else ():
-            wheel = _stand_in_torch(torch_folder, name, real[name].version)
+            wheel = _stand_in_torch(torch_folder, name, real[name].version, machine)
             entries.append(_entry(real[name], sha256(wheel)))
         (folder / f"{lock}.txt").write_text("".join(entries))
 
@@ -169,12 +189,15 @@ class TinyCuda:
         return ["--device", "cuda", "--wheelhouse", str(self.wheelhouse)]
 
 
-def tiny_cuda(folder):
+def tiny_cuda(folder, machine=X86):
     """The tiny CUDA lock. NVIDIA's compiler is PyPI's real one; vLLM and torch are in a wheelhouse."""
     _need_x86()
     tiny = TinyCuda(folder / "locks", folder / "wheelhouse")
-    _write_lock(tiny.locks, "cuda", _real_release(), tiny.wheelhouse)
-    stand_in_vllm(tiny.wheelhouse, "cuda")
+    _write_lock(tiny.locks, "cuda", _real_release(), tiny.wheelhouse, machine)
+    stand_in_vllm(tiny.wheelhouse, "cuda", machine=machine)
+    if machine.arch == "aarch64":
+        tags = {"tag": "py3-none-manylinux2014_aarch64", "inner_tag": "py3-none-manylinux2014_sbsa"}
+        make_wheel(tiny.wheelhouse, "nvidia-cusparselt-cu13", "1", **tags)
     return tiny
 
 
@@ -186,21 +209,21 @@ class Hosts:
     servers: dict
 
 
-def _fill_upstream_hosts(folder, locks):
+def _fill_upstream_hosts(folder, locks, machine):
     release = _real_release()
     triton = folder / "github" / urlsplit(release["triton_cpu"]["url"]).path.lstrip("/")
     stand_in_triton(triton.parent, release["triton_cpu"]["version"]).rename(triton)
     release["triton_cpu"]["sha256"] = sha256(triton)
-    _write_lock(locks, "cpu-upstream", release, folder / "torch")
+    _write_lock(locks, "cpu-upstream", release, folder / "torch", machine)
     # PyTorch's index has copies of PyPI's packages too, which must not shadow the locked ones.
     version = _real_pins("cpu-upstream")["packaging"].version
     make_wheel(folder / "torch", "packaging", version, {"packaging/__init__.py": "1/0"})
     for arch in ("aarch64", "x86_64"):
-        stand_in_vllm(folder / "vllm", arch=arch)
+        stand_in_vllm(folder / "vllm", machine=replace(machine, arch=arch))
 
 
 @contextmanager
-def upstream_hosts(folder, **server_options):
+def upstream_hosts(folder, machine=X86, **server_options):
     """The tiny CPU lock, on loopback servers laid out like the real hosts.
 
     `server_options` are serve_index's `tls` and `auth`.
@@ -208,7 +231,7 @@ def upstream_hosts(folder, **server_options):
     _need_x86()
     locks = folder / "locks"
     if not locks.exists():
-        _fill_upstream_hosts(folder, locks)
+        _fill_upstream_hosts(folder, locks, machine)
     layouts = {"torch": ("/whl/cpu", True), "vllm": (f"/{RELEASE}/cpu", False), "github": ("/none", False)}
     with ExitStack() as stack:
         servers = {
