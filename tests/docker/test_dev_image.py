@@ -27,11 +27,11 @@ print(json.dumps([math_utils.__file__, math_utils.EDITED, vllm.__version__.parti
 EDITED = "vllm/utils/math_utils.py"
 
 
-def check_edit(result, containers, dev_image):
+def check_edit(result, containers, dev_image, tree="/workspace/vllm"):
     assert result.code == 0, result.output
     # The official CPU wheel has +cpu in its metadata, but not in vllm.__version__.
     version = Version(builds.installed(containers, dev_image)["vllm"]).public
-    assert json.loads(result.stdout.splitlines()[-1]) == [f"/workspace/vllm/{EDITED}", 1, version, True]
+    assert json.loads(result.stdout.splitlines()[-1]) == [f"{tree}/{EDITED}", 1, version, True]
 
 
 def test_the_tools_run(dev_image, containers):
@@ -55,6 +55,32 @@ def test_a_checkout_mounted_from_the_host_gets_the_images_kernels(dev_image, con
         dev_image, USE_THE_CHECKOUT, volumes=volumes, user="1234:1234", tmpfs={"/cache": "mode=1777,exec"}
     )
     check_edit(result, containers, dev_image)
+
+
+def test_a_volume_on_the_workspace_hides_neither_source_nor_tests(
+    dev_image, test_image, containers, tmp_path
+):
+    volumes = [f"{tmp_path}:/workspace"]
+    script = f"""cd /usr/src/vllm; echo 'EDITED = 1' >> {EDITED}; git status --short; cd /; python -c "$0" """
+    result = containers.run(dev_image, ["sh", "-ec", script, USE_THE_CHECKOUT], volumes=volumes)
+    check_edit(result, containers, dev_image, "/usr/src/vllm")
+    assert [line for line in result.stdout.splitlines() if line[:2] in (" M", " D", "??")] == [f" M {EDITED}"]
+    assert "conftest.py" in containers.run(test_image, ["ls", "/usr/src/vllm/tests"], volumes=volumes).stdout
+
+
+@pytest.mark.parametrize(
+    ("package", "mounted_on", "said"),
+    [("vllm/vllm", "/workspace", "mine"), ("misplaced", "/workspace/vllm", "has no attribute 'WHOSE'")],
+)
+def test_the_images_tree_never_stands_in_for_a_checkout(
+    package, mounted_on, said, dev_image, containers, tmp_path
+):
+    (tmp_path / package).mkdir(parents=True)
+    (tmp_path / package / "__init__.py").write_text("WHOSE = 'mine'")
+    source = "import vllm; print(vllm.__path__); print(vllm.WHOSE)"
+    result = containers.python(dev_image, source, volumes=[f"{tmp_path}:{mounted_on}"], working_dir="/")
+    assert said in result.output
+    assert "/usr/src" not in result.output
 
 
 def test_it_shares_the_test_layers(dev_image, test_image, engine, client):

@@ -21,7 +21,6 @@ _READS = {
     "compile_flashinfer": ("vllm_tools/common/gpu/flashinfer/provider.py",),
     "download": ("apt/apt.sh",),
     "tools": ("bin", "rootfs", "strip_pins.py", *SHIPPED),
-    "workspace": ("vllm_tools/common/wheel/editable_finder.py",),
 }
 _PROGRAM = """#!{python} -IB
 import sys

@@ -4,15 +4,16 @@ The tree itself comes in a later layer, so a patch shows in `git diff` and leave
 """
 
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
-from vllm_tools.common.wheel import tree
+from vllm_tools.common.wheel import editable_finder, tree
 from vllm_tools.steps import STEP, read_slice
 
 RELEASE = STEP / "tree"
-WORKSPACE = Path("/workspace/vllm")
+WORKSPACE, SOURCE_TREE = Path(editable_finder.WORKSPACE), Path(editable_finder.SOURCE_TREE)
 # It stays in site-packages, where a mounted checkout finds it too.
 VERSION_MODULE = "vllm/_version.py"
 # The same commit in every build.
@@ -23,14 +24,20 @@ _AUTHOR = {
 }
 
 
-def git(*arguments: str | Path) -> None:
-    subprocess.run(["git", "-C", WORKSPACE, *arguments], check=True, env=os.environ | _AUTHOR)
+def git(*arguments: str | Path, folder: Path = WORKSPACE) -> None:
+    subprocess.run(["git", "-C", folder, *arguments], check=True, env=os.environ | _AUTHOR)
+
+
+def link_to_source_tree(*left_out: str) -> None:
+    """Hard links take no room in the layer that has the files."""
+    ignore = shutil.ignore_patterns(*left_out)
+    shutil.copytree(WORKSPACE, SOURCE_TREE, True, ignore, copy_function=os.link, dirs_exist_ok=True)
 
 
 def main() -> None:
     git("init", "--quiet", "--initial-branch=main")
-    # Otherwise git refuses every user but root.
-    git("config", "--system", "safe.directory", WORKSPACE)
+    for folder in (WORKSPACE, SOURCE_TREE):  # Otherwise git refuses every user but root.
+        git("config", "--system", "--add", "safe.directory", folder)
     with tempfile.TemporaryDirectory() as scratch:
         tree.copy_source(RELEASE, Path(scratch))
         Path(scratch, VERSION_MODULE).unlink(missing_ok=True)
@@ -38,3 +45,4 @@ def main() -> None:
         message = f"vLLM {read_slice()['release']}"
         git("--work-tree", scratch, "-c", "gc.auto=0", "commit", "--quiet", "--message", message)
     git("repack", "-adq", "--window=0")
+    link_to_source_tree()

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from vllm_tools.common.bytecode import compile_files
 from vllm_tools.common.record import SITE, Record
-from vllm_tools.common.wheel import tree
-from vllm_tools.steps import STEP
-from vllm_tools.steps.commit_release import VERSION_MODULE, WORKSPACE, git
+from vllm_tools.common.wheel import editable_finder, tree
+from vllm_tools.steps.commit_release import SOURCE_TREE, VERSION_MODULE, WORKSPACE, git, link_to_source_tree
 from vllm_tools.steps.install import precompiled, uv_install, write_lock
 
 SOURCE = Path("/source")
@@ -39,8 +38,8 @@ def _make_editable() -> None:
     (WORKSPACE / VERSION_MODULE).unlink(missing_ok=True)
     origin = {"url": WORKSPACE.as_uri(), "dir_info": {"editable": True}}
     added = {
-        "_vllm_editable.py": (STEP / "editable_finder.py").read_text(),
-        "_vllm_editable.pth": f"{WORKSPACE}\nimport _vllm_editable; _vllm_editable.install({str(WORKSPACE)!r})\n",
+        "_vllm_editable.py": Path(editable_finder.__file__).read_text(),
+        "_vllm_editable.pth": f"{WORKSPACE}\nimport _vllm_editable; _vllm_editable.install()\n",
         f"{record.dist_info.name}/direct_url.json": json.dumps(origin),
     }
     for name, text in added.items():
@@ -56,5 +55,7 @@ def main() -> None:
     _install_test_utils()
     if editable:
         _make_editable()
+    link_to_source_tree(".git")
+    for folder in (WORKSPACE, SOURCE_TREE) if editable else ():
         # So that `git diff` also shows the files that a patch has added.
-        git("add", "--intent-to-add", "--ignore-removal", ".")
+        git("add", "--intent-to-add", "--ignore-removal", ".", folder=folder)
