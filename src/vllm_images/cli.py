@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from vllm_images import engine, ui
 from vllm_images import model as models
@@ -253,15 +254,24 @@ def serve_command(
     docker = engine.connect(buildx=False, create=not image)
     stock = None if request.image_file else f"vllm-openai:{device}"
     held = models.of_image(docker, name) if (name := image or stock) else request.model
-    model = model or (held.served_name if held else serve.DEFAULT_MODEL)
+    model = model or serve.default_model(held)
     serve.preflight(docker, model, host, port, device, vllm_args, held)
     raise typer.Exit(
         serve.serve(docker, image or build_if_missing(request, docker), model, vllm_args, device, host, port)
     )
 
 
-@app.command("warm")
+class _CountsVllmArgs(TyperCommand):
+    """The parser drops `--`, and would take the word after it for a missing IMAGE."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.obj = len(args) - args.index("--") - 1 if "--" in args else 0
+        return super().parse_args(ctx, args)
+
+
+@app.command("warm", cls=_CountsVllmArgs)
 def warm_command(
+    context: typer.Context,
     image: ImageOrFile = None,
     vllm_args: VllmArgs = None,
     tag: Annotated[
@@ -274,7 +284,7 @@ def warm_command(
     from vllm_images.warm import warm
 
     words = list(vllm_args or [])
-    if image and image.startswith("-"):  # With no IMAGE, the first word after `--` lands there.
+    if image and len(words) < context.obj:
         words.insert(0, image)
         image = None
     if image and not tag:
@@ -311,13 +321,10 @@ def test_command(
 ) -> None:
     """Run the doctor, and then a server as a restricted pod. Exit 0: passed; 1: failed; 2: could not test."""
     from vllm_images.acceptance import accept
-    from vllm_images.serve import DEFAULT_MODEL
 
     with _errors_exit_with_2():
         image = _image_or_built(image, file, sources)
         docker = engine.connect(buildx=False, create=False)
-        held = models.of_image(docker, image)
-        model = model or (held.served_name if held else DEFAULT_MODEL)
         raise typer.Exit(accept(docker, image, model, junit, timeout, not no_server_test))
 
 

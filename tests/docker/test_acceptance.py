@@ -52,6 +52,13 @@ def test_a_sound_server_passes_and_the_doctors_faults_fail_the_image(tiny, model
 
 
 @pytest.mark.cpu
+def test_a_route_that_the_image_opens_does_not_fail_it(pod):
+    with replace(pod, options=[*pod.options, "--env=OPEN_ROUTES=/invocations"]).server() as server:
+        checks.starts(server)
+        assert "refuse" in checks.needs_its_key(server)
+
+
+@pytest.mark.cpu
 def test_the_server_runs_under_the_manifests_rules(pod):
     wanted = manifests.restrictions("cpu", "claim")
     with pod.server() as server:

@@ -145,10 +145,13 @@ def with_adapters(tmp_path, monkeypatch):
     held = {"a": Held("", "", "/a", 4, [], False), "b": Held("", "", "/b", 24, ["--enable-x"], False)}
     (record := tmp_path / "adapters.json").write_text(adapters.record_text(held))
     monkeypatch.setattr(adapters, "RECORD", str(record))
+    monkeypatch.setattr(image_model, "FOLDER", str(tmp_path))
+    monkeypatch.setattr(image_model, "own_path", lambda *_: "/")
+    (tmp_path / "SHA256SUMS").touch()
 
     def words(given, recorded=""):
         found = served(given, environ=IMAGE | {"IMAGE_MODEL_ARGS": recorded})
-        return found.removeprefix("/opt/model ").replace(f" {NAMED}", "").removeprefix(f"{NAMED} ")
+        return found.removeprefix("/ ").replace(f" {NAMED}", "").removeprefix(f"{NAMED} ")
 
     return words
 
@@ -175,6 +178,11 @@ OURS, ON = "--lora-modules a=/a b=/b", "--enable-lora --max-lora-rank=32 --enabl
 )
 def test_the_images_adapters_join_the_users_whose_options_win(with_adapters, given, recorded, expected):
     assert with_adapters(given, recorded) == expected
+
+
+def test_a_model_mounted_over_the_images_gets_none_of_its_adapters(with_adapters, tmp_path):
+    (tmp_path / "SHA256SUMS").unlink()
+    assert with_adapters("") == str(tmp_path)
 
 
 def test_a_config_files_adapters_are_served_too(with_adapters, tmp_path):

@@ -68,6 +68,24 @@ def test_a_named_image_is_not_warmed_without_a_new_name():
     assert "Add --tag" in refusal("warm", "image")[1]
 
 
+@pytest.mark.parametrize(
+    ("given", "image", "words"),
+    [
+        ("-- a/b --seed 1", "built", "a/b --seed 1"),
+        ("-- --seed 1", "built", "--seed 1"),
+        ("mine -- a/b", "mine", "a/b"),
+        ("mine a/b", "mine", "a/b"),
+    ],
+)
+def test_warm_takes_no_word_after_the_dashes_for_an_image(given, image, words, monkeypatch):
+    calls = []
+    monkeypatch.setattr("vllm_images.cli._image_or_built", lambda image, *_: image or "built")
+    monkeypatch.setattr("vllm_images.engine.connect", lambda **_: None)
+    monkeypatch.setattr("vllm_images.warm.warm", lambda *arguments: calls.append(arguments))
+    CliRunner().invoke(app, ["warm", "--tag=new", *given.split()])
+    assert calls == [(None, image, "new", words.split())]
+
+
 def test_a_stale_lock_is_a_failed_check(tmp_path):
     file = shutil.copytree(CONTEXT / "examples/team", tmp_path / "team") / "vllm-image.toml"
     file.write_text(file.read_text().replace("humanize", "cowsay"))

@@ -6,12 +6,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_images import gpus, ui
+from vllm_images import gpus, serve, ui
 from vllm_images.acceptance import checks
 from vllm_images.acceptance.pod import Pod, prepare_pod
 from vllm_images.acceptance.results import Case, Failed, Skipped, junit, totals
 from vllm_images.doctor import examine
 from vllm_images.engine import Engine, labels_of, require_image
+from vllm_images.model import of_image
 from vllm_images.serve.checks import engine_fits
 from vllm_images.serve.container import Server, error_in
 from vllm_tools.image.verify.doctor.report import COULD_NOT_CHECK
@@ -70,7 +71,9 @@ def _servers(pod: Pod, timeout: float) -> Iterator[Case]:
                     return
 
 
-def _results(engine: Engine, image: str, model: str, timeout: float, server_test: bool) -> Iterator[Case]:
+def _results(
+    engine: Engine, image: str, model: str | None, timeout: float, server_test: bool
+) -> Iterator[Case]:
     labels, gpu = labels_of(require_image(engine, image)), bool(gpus.offered_flag(engine))
     report = examine(engine, image, gpu and labels.get("vllm-images.device") != "cpu", timeout)
     yield from (Case("doctor", finding) for finding in report.findings)
@@ -83,12 +86,13 @@ def _results(engine: Engine, image: str, model: str, timeout: float, server_test
     if report.device != "cpu" and not gpu:
         raise ToolError("The engine has no GPU, so no server was started.", f"Test on a GPU, {instead}")
     engine_fits(engine, report.device)
+    model = model or serve.default_model(of_image(engine, image))
     with ExitStack() as cleanup:
         yield from _servers(prepare_pod(engine, image, report.device, model, cleanup), timeout)
 
 
 def accept(
-    engine: Engine, image: str, model: str, report: Path | None, timeout: float, server_test: bool
+    engine: Engine, image: str, model: str | None, report: Path | None, timeout: float, server_test: bool
 ) -> int:
     """Print each result as it comes. Return 0 if the image passed, 1 if it failed, and 2 if that is not known."""
     results = []

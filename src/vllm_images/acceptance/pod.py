@@ -15,6 +15,7 @@ from vllm_images.model import Model, resolved
 from vllm_images.network import host_network
 from vllm_images.serve.container import Server
 from vllm_images.serve.plan import ON_LOOPBACK, Plan, local_model, mount, volume
+from vllm_tools.image.start.key_middleware import OPEN_VARIABLE
 from vllm_tools.spec.errors import ToolError
 
 # As OpenShift assigns it: an ID that the image does not know, in group 0.
@@ -41,7 +42,8 @@ class Pod:
             plan = replace(self.plan, port=probe.getsockname()[1])
         key = uuid.uuid4().hex
         network, listen = plan.listening()
-        variables = ON_LOOPBACK | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+        # An image may open routes on purpose, which would hide whether its key can cover them.
+        variables = ON_LOOPBACK | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", OPEN_VARIABLE: ""}
         options = [f"--user={USER}", *RESTRICTIONS, *self.options, network]
         options += [f"--env={name}={value}" for name, value in variables.items()]
         command = [*self.arguments, *listen, f"--api-key={key}", "--served-model-name", plan.model]

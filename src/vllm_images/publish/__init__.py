@@ -5,7 +5,6 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 
-from vllm_images import model as models
 from vllm_images import state, ui
 from vllm_images.acceptance import accept
 from vllm_images.build import build
@@ -13,7 +12,6 @@ from vllm_images.build.request import Request
 from vllm_images.engine import Engine, connect, labels_of, require_image
 from vllm_images.publish import registry
 from vllm_images.publish.cosign import Cosign
-from vllm_images.serve import DEFAULT_MODEL
 from vllm_images.warm import warm
 from vllm_tools.image.start import fast
 from vllm_tools.spec.errors import ToolError
@@ -34,10 +32,8 @@ class Trial:
 
 
 def _test(engine: Engine, image: str, name: str, trial: Trial) -> None:
-    held = models.of_image(engine, image)
-    model = trial.model or (held.served_name if held else DEFAULT_MODEL)
     with redirect_stdout(sys.stderr):
-        status = accept(engine, image, model, None, trial.timeout, trial.server_test)
+        status = accept(engine, image, trial.model, None, trial.timeout, trial.server_test)
     if status:
         raise ToolError(
             f"The image {'failed its test' if status == 1 else 'could not be tested'}, so nothing was pushed.",

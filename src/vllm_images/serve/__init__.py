@@ -29,6 +29,10 @@ from vllm_tools.spec.errors import ToolError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def default_model(held: models.Model | None) -> str:
+    return held.served_name if held else DEFAULT_MODEL
+
+
 def preflight(
     engine: Engine,
     model: str,

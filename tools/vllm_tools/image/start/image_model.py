@@ -84,7 +84,8 @@ def apply(
         path = _path(held)
         kept = [*arguments.without(_recorded(environ, path), options), *_switched_off(words, options)]
         kept += arguments.without(words, ["", "model", "revision"])
-        words = [*flag, path, *image_adapters.added(kept, image_adapters.held())]
+        # The adapters were checked against the image's weights, and not against those of a mount.
+        words = [*flag, path, *image_adapters.added(kept, image_adapters.held() if path != FOLDER else {})]
         if not references.may_download(options):
             environ.setdefault("HF_HUB_OFFLINE", "1")
     elif held and (named or "model" not in options):
