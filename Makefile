@@ -33,6 +33,7 @@ test-full: lint unit ## Every test: both devices, the default CPU release, the s
 
 test-gpu: $(CLI) ## Build the CUDA vllm-test image, and serve and test on this machine's GPU. Skipped without one
 	@if ! nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU'; then echo 'Skipped: this machine has no NVIDIA GPU.'; exit; fi; \
+	if ! docker info >/dev/null 2>&1; then echo 'Skipped: no Docker engine answers.'; exit; fi; \
 	$(CLI) build --device cuda $${RELEASE:+--release "$$RELEASE"} --target vllm-test --tag vllm-test:cuda && \
 	docker run --rm --pull never --network none --shm-size 2g $(GPUS) --volume "$$PWD/tests/gpu:/gpu:ro" \
 		--env PYTHONPATH=/opt/vllm-images vllm-test:cuda pytest -p no:cacheprovider -rsP /gpu

@@ -173,8 +173,7 @@ def test_another_user_gets_the_same_answers_from_a_fast_start_and_compiles_nothi
 
 def test_a_normal_start_gives_the_same_answers(cold, words, home):
     normal = run_warm([warm.PROVE, *words], **as_user(2004, home, fast=False))[0]
-    print(f"Bit for bit: {normal.answers == cold.answers}")
-    assert report.agree(cold, normal)
+    assert normal.answers == cold.answers
 
 
 def test_a_replica_answers_as_transformers_does_and_stops_cleanly(kind, cold, words, home, real_driver):

@@ -140,6 +140,22 @@ def test_make_passes_its_gpu_to_a_cuda_build_only(tmp_path, device):
     assert ("--gpu none" in said) == (device == "cuda")
 
 
+@pytest.mark.parametrize(
+    ("gpus", "docker", "said"),
+    [
+        ("", "exit 0", "no NVIDIA GPU"),
+        ("GPU 0", "exit 1", "no Docker engine"),
+        ("GPU 0", 'echo "$@"', "--gpus all"),
+    ],
+)
+def test_the_gpu_tests_run_only_with_a_gpu_and_docker(tmp_path, monkeypatch, gpus, docker, said):
+    for name, script in {"vllm-images": "true", "nvidia-smi": f"echo {gpus}", "docker": docker}.items():
+        program(tmp_path, name, script)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    make = ["make", "--silent", f"--old-file={tmp_path}/vllm-images", f"BIN={tmp_path}", "test-gpu"]
+    assert said in subprocess.check_output(make, cwd=paths.CONTEXT, text=True)
+
+
 def test_a_remote_engine_does_not_get_this_machines_gpus(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     program(tmp_path, "nvidia-smi", "echo 9.0")
