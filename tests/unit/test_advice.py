@@ -8,7 +8,9 @@ from support.launcher import APPTAINER, POD
 from vllm_tools.image.install import protection
 from vllm_tools.spec.advice import CONTAINER, advise
 
-VALUES = dict.fromkeys(("uid", "gid", "owner", "folder", "size", "cores", "unbound", "groups", "flags"), "1")
+VALUES = dict.fromkeys(
+    ("uid", "gid", "owner", "folder", "size", "cores", "unbound", "groups", "flags", "options"), "1"
+)
 SETTINGS = {
     "docker": r"docker |Podman|Compose|-v |--(user|tmpfs|shm-size|memory|cpus|cpuset-cpus|group-add|gpus all)\b",
     "pod": r"\bpod\b|securityContext|resources\.|emptyDir|volumeMounts|VolumeClaim",

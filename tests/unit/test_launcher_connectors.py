@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.launcher import assert_outcome, machine, start
+from support.launcher import APPTAINER, assert_outcome, machine, start
 from vllm_tools.image.start.check_connectors import kv_connectors, ray_backend
 
 NIXL = "--kv-transfer-config.kv_connector=NixlConnector"
@@ -40,3 +40,8 @@ def test_a_connector_needs_its_package(tmp_path, monkeypatch, words, files, expe
 def test_the_ray_backend_needs_ray(tmp_path, words, device, files, expected):
     attempt = start(machine(tmp_path, dict.fromkeys(files, "")), words, device=device)
     assert_outcome(ray_backend(attempt._replace(site=f"{tmp_path}/site")), expected)
+
+
+def test_the_way_to_an_extra_fits_the_device_and_the_host(tmp_path):
+    attempt = start(machine(tmp_path, {}), "", device="cuda")._replace(environ=APPTAINER)
+    assert attempt.to_get("audio").endswith("--device cuda --extra audio`, and make the SIF from that")

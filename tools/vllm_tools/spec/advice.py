@@ -102,6 +102,11 @@ CONTAINER = {
         "put `exec` before the server's command, in the script or the container's command and args",
         "put `exec` before the server's command in the script",
     ),
+    "extra": (
+        "rebuild with `vllm-images build {options}`",
+        "rebuild with `vllm-images build {options}`, and give the pod that image",
+        "rebuild with `vllm-images build {options}`, and make the SIF from that",
+    ),
     "install": (
         "in a Dockerfile, put `USER root` before it and `USER 2000:0` after it; "
         "for `docker run` or `docker exec`, pass `--user root`",

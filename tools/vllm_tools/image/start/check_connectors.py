@@ -17,10 +17,9 @@ LOGGER_VARIABLE, SDK_LOGGER = "OTEL_PYTHON_LOGGER_PROVIDER", "sdk_logger_provide
 def ray_backend(start: Start) -> Iterator[Finding]:
     asking = [name for name in _BACKENDS if start.options.get(name) == "ray"]
     if asking and not find_module("ray", (*start.import_path, start.site)):
-        device = "" if start.image.device == "cpu" else f" --device {start.image.device}"
         yield problem(
             f"--{asking[0]} ray needs Ray, which this image lacks.",
-            f"rebuild with `vllm-images build{device} --extra ray`, or use the backend mp, which needs no Ray.",
+            f"{start.to_get('ray')}, or use the backend mp, which needs no Ray.",
             fatal=True,
         )
 
@@ -33,11 +32,10 @@ def kv_connectors(start: Start) -> Iterator[Finding]:
     fatal = not re.search("kv.connector.module.path", settings)
     for name in sorted({found.lower() for found in _CONNECTORS.findall(settings)}):
         if not find_module(name, (*start.import_path, start.site)):
-            device = "" if name == "nixl" and start.image.device == "cpu" else " --device cuda"
             yield problem(
                 f"--kv-transfer-config needs {name}, which this image lacks. vLLM will fail once it has "
                 "loaded the model.",
-                f"rebuild with `vllm-images build{device} --extra {name}`.",
+                f"{start.to_get(name, '' if name == 'nixl' else 'cuda')}.",
                 fatal,
             )
         elif name == "lmcache":

@@ -101,8 +101,7 @@ def audio_extra(start: Start) -> Iterator[Finding]:
         yield problem(
             f"{start.model} takes audio, and this image lacks vLLM's audio extra. Requests with audio will "
             'fail with "Invalid or unsupported audio file".',
-            "rebuild with `vllm-images build --extra audio`, or run `vllm-add 'vllm[audio]'` as root in a "
-            "derived image.",
+            f"{start.to_get('audio')}, or run `vllm-add 'vllm[audio]'` as root in a derived image.",
         )
 
 

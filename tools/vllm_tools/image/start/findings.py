@@ -35,6 +35,11 @@ class Start(NamedTuple):
     def hub_variable(self) -> str:
         return next(filter(self.environ.get, ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")), "HF_HOME")
 
+    def to_get(self, extra: str, device: str = "") -> str:
+        """How to get an image with this extra. It is for this image's device, unless the extra needs another."""
+        option = "" if (device := device or self.image.device) == "cpu" else f"--device {device} "
+        return self.advice("extra", options=f"{option}--extra {extra}")
+
     @property
     def offline(self) -> bool:
         return self.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "true", "yes")
