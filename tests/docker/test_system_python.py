@@ -88,7 +88,12 @@ def test_a_plain_environment_has_pip_and_nothing_of_the_image(containers, image,
 
 
 @pytest.mark.parametrize(
-    ("make", "pip"), [pytest.param("python3 -m", "pip", marks=pytest.mark.slow), ("uv", "uv pip")]
+    ("make", "pip"),
+    [
+        pytest.param("python3 -m venv", "pip", marks=pytest.mark.slow),
+        pytest.param("uv venv --python /usr/bin/python3.13", "uv pip", marks=pytest.mark.slow),
+        ("uv venv", "uv pip"),
+    ],
 )
 def test_any_user_adds_a_package_to_a_read_only_image(containers, stand_in, online, tmp_path, make, pip):
     make_wheel(tmp_path, "built", "1.0", {"built.py": ""})
@@ -98,7 +103,7 @@ def test_any_user_adds_a_package_to_a_read_only_image(containers, stand_in, onli
     options = RESTRICTED | {"tmpfs": {"/tmp": "exec,mode=1777"}, "shm_size": "1g"}
     options["volumes"] = [f"{containers.volume()}:/cache", f"{tmp_path}:/project:ro"]
     script = f"""
-        {make} venv --system-site-packages /cache/env
+        {make} --system-site-packages /cache/env
         . /cache/env/bin/activate
         {pip} install -q my-plugin /project
         if {pip} install -q torch==99; then exit 9; fi
