@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from vllm_images import paths
-from vllm_images.lock import lock_release, reqfile
-from vllm_images.lock.model import versions
+from vllm_images.lock import lock_release
+from vllm_images.lock.model import exact_pins, versions
 from vllm_images.lock.resolver import Resolver, exact
 from vllm_images.network import host_network
 from vllm_tools.spec import requirements
@@ -35,7 +35,7 @@ def test_the_stripped_upstream_test_lock_resolves_for_aarch64(release):
     test = stripped(folder / "test.txt", "aarch64")
     assert b"\ndecord==" not in test
     entries = requirements.read({"lock": (folder / "runtime.txt").read_bytes() + test}, "lock")
-    locked = {name: pin for name, pin in reqfile.pins(entries, "aarch64").items() if name not in TORCH_FAMILY}
+    locked = {name: pin for name, pin in exact_pins(entries, "aarch64").items() if name not in TORCH_FAMILY}
     left_out = json.loads((ROOT / release / "release.json").read_text())["left_out"]["cpu-upstream"]
     network = host_network()
 

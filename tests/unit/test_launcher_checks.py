@@ -156,14 +156,12 @@ def everything(tmp_path, device, **environ):
     return "\n".join(map(message, checks.run(start(system, environ=environ, device=device))))
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_every_device_has_checks(tmp_path, device):
-    assert "no checks for the device" not in everything(tmp_path, device)
+def test_every_device_has_checks():
+    assert set(checks._BY_DEVICE) == set(DEVICES)
 
 
 def test_an_unknown_device_gets_no_other_devices_checks(tmp_path):
     report = everything(tmp_path, "rocm")
-    assert "warning: The launcher has no checks for the device 'rocm'" in report
     assert not any(word in report for word in ("AVX2", "triton-cpu", "GPU", "/dev/shm"))
 
 

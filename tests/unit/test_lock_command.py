@@ -10,7 +10,8 @@ from support import fake_vllm
 from support.fake_vllm import RELEASE, pointed_at, pointed_at_a_copy
 from support.wheels import make_wheel
 from vllm_images import paths
-from vllm_images.lock import lock_release, reqfile
+from vllm_images.lock import lock_release
+from vllm_images.lock.model import exact_pins
 from vllm_images.lock.store import contents
 from vllm_tools.spec import requirements
 from vllm_tools.spec.errors import ToolError
@@ -33,7 +34,7 @@ def locks(first, tmp_path):
 
 
 def pins(locks, name, arch="x86_64"):
-    return reqfile.pins(requirements.read(contents(locks), name), arch)
+    return exact_pins(requirements.read(contents(locks), name), arch)
 
 
 def digests(folder, pattern):

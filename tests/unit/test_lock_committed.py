@@ -7,8 +7,8 @@ from functools import cache
 import pytest
 
 from vllm_images import paths
-from vllm_images.lock import inputs, reqfile
-from vllm_images.lock.model import ALL_GROUPS, GROUPS, ON_TOP, versions
+from vllm_images.lock import inputs
+from vllm_images.lock.model import ALL_GROUPS, GROUPS, ON_TOP, exact_pins, versions
 from vllm_tools.spec import libraries, requirements
 from vllm_tools.spec.devices import RELEASE, RELEASE_WITHOUT_TRITON_CPU, TORCH_FAMILY, VARIANTS
 
@@ -37,7 +37,7 @@ def groups_of(row):
 
 @cache
 def pins(release, row, arch, *groups):
-    return reqfile.pins([e for group in groups or groups_of(row) for e in entries(release, row, group)], arch)
+    return exact_pins([e for group in groups or groups_of(row) for e in entries(release, row, group)], arch)
 
 
 def record(release):

@@ -10,8 +10,9 @@ from support import fake_vllm
 from support.index import serve_index
 from support.loopback import answering
 from support.wheels import make_wheel
-from vllm_images.lock import index, inputs, lockfile, reqfile, store
+from vllm_images.lock import index, inputs, lockfile, store
 from vllm_images.lock.cpu_torch import cpu_torch
+from vllm_images.lock.model import exact_pins
 from vllm_images.lock.resolver import Resolver
 from vllm_images.lock.tree import Tree
 from vllm_images.network import Network
@@ -42,7 +43,7 @@ def tree(changes=None):
 def test_requirement_files_read_the_same_however_they_were_saved(encoding):
     text = f"# café \\\r\nA_b == 1 \\\r\n  --hash=sha256:{'a' * 64}\r\n-r ../b.txt # why"
     entries = requirements.read({"x/a.txt": text.encode(encoding), "b.txt": b"c==2"}, "x/a.txt")
-    assert reqfile.pins(entries, "x86_64") == {
+    assert exact_pins(entries, "x86_64") == {
         "a-b": Pin("a-b", "1", hashes={"a" * 64}),
         "c": Pin("c", "2", frozenset()),
     }
@@ -165,7 +166,7 @@ def test_versions_that_differ_by_architecture_get_markers():
         "aarch64": {"a": Pin("a", "2", hashes={"2" * 64})},
     }
     entries = requirements.read({"f": lockfile.render("1.0.0", "cuda", "test", by_arch).encode()}, "f")
-    assert {arch: reqfile.pins(entries, arch) for arch in by_arch} == by_arch
+    assert {arch: exact_pins(entries, arch) for arch in by_arch} == by_arch
 
 
 def test_an_interrupted_write_keeps_the_old_locks(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from vllm_images import paths, state
-from vllm_images.image_file.files import say_left_out
+from vllm_images.image_file.files import context, say_left_out
 from vllm_tools.common.wheel import tree
 from vllm_tools.common.wheel.checkout import CHOSEN, Checkout
 from vllm_tools.spec.files import read_bytes
@@ -40,14 +40,9 @@ def _copy_of(folder: Path, kind: str, members: Mapping[str, Path | bytes]) -> Pa
 
 def patches(files: list[Path]) -> Path:
     """A context is a folder, and its patches apply in order of name."""
-    contents = {
-        f"{number:03}-{path.name}": read_bytes(path, "bad-option", 2**27)
-        for number, path in enumerate(files, 1)
-    }
-    folder = paths.state_dir() / "patches" / hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
-    for name, content in contents.items():
-        state.put(folder / name, content)
-    return folder
+    return context(
+        {f"{n:03}-{path.name}": read_bytes(path, "bad-option", 2**27) for n, path in enumerate(files, 1)}
+    )
 
 
 def wheelhouse(folder: Path, wheels: Mapping[str, Pin]) -> Path:

@@ -3,13 +3,13 @@
 import io
 import tarfile
 import zipfile
-from email.parser import BytesHeaderParser
 from pathlib import Path, PurePosixPath
 
 import httpx
 from packaging.requirements import Requirement
 
 from vllm_images.network import Network, explain
+from vllm_tools.common.wheel.archive import wheel_requirements
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.files import parse_toml
 from vllm_tools.spec.requirements import Pin
@@ -40,13 +40,6 @@ class _Remote(io.RawIOBase):
         buffer[: len(data)] = data
         self._at += len(data)
         return len(data)
-
-
-def wheel_requirements(wheel: Path | io.BufferedIOBase) -> list[Requirement]:
-    with zipfile.ZipFile(wheel) as archive:
-        name = next(n for n in archive.namelist() if n.count("/") == 1 and n.endswith(".dist-info/METADATA"))
-        metadata = BytesHeaderParser().parsebytes(archive.read(name))
-    return [Requirement(line) for line in metadata.get_all("Requires-Dist", [])]
 
 
 def file_url(network: Network, name: str, version: str, arch: str) -> str:

@@ -21,6 +21,7 @@ from vllm_images.lock.model import VLLM_EXTRAS, Pins, public, versions
 from vllm_images.lock.on_top import OnTop
 from vllm_images.lock.resolver import NoSolution, exact
 from vllm_images.lock.tree import Tree
+from vllm_tools.common.wheel.archive import wheel_requirements
 from vllm_tools.spec import extras, protected
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.facts import Facts
@@ -72,7 +73,7 @@ class Problem(OnTop):
         environment = image_environment(self.resolver.arch) | {"extra": extra}
         return [
             Entry(each, frozenset(), own.path.name)
-            for each in metadata.wheel_requirements(own.path)
+            for each in wheel_requirements(own.path)
             if (each.marker.evaluate(environment) if each.marker else not extra)
             and not (each.url and each.name == "triton")
         ]
@@ -252,7 +253,7 @@ class Problem(OnTop):
                 e.requirement for group in self.wanted.groups for e in self._vllm_entries(group)
             ]
         if own := self.packages.get(asker):
-            return own.version, metadata.wheel_requirements(own.path) if own.is_wheel else []
+            return own.version, wheel_requirements(own.path) if own.is_wheel else []
         version = pins[asker].version
         if asker not in self._published:
             network, arch = self.resolver.network, self.resolver.arch

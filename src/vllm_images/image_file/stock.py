@@ -12,9 +12,9 @@ from typing import Any
 
 from vllm_images import paths
 from vllm_images.image_file.wanted import Wanted
-from vllm_images.lock import lock_variants, reqfile, store
+from vllm_images.lock import lock_variants, store
 from vllm_images.lock.give_way import FOR_TESTS
-from vllm_images.lock.model import Pins
+from vllm_images.lock.model import Pins, exact_pins
 from vllm_tools.plan.additions import pin_files, read_additions, read_record
 from vllm_tools.plan.extras import checked_extras
 from vllm_tools.plan.pins import read_release
@@ -36,7 +36,7 @@ def installed(files: Files) -> Pins:
 
 
 def _read(folder: Path, arch: str) -> Files:
-    return {name[:-4]: reqfile.pins(read_file(folder / name), arch) for name in pin_files(folder)}
+    return {name[:-4]: exact_pins(read_file(folder / name), arch) for name in pin_files(folder)}
 
 
 def _on_this_machine(release: str, variant: str) -> Path | None:

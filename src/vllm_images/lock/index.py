@@ -1,18 +1,16 @@
 """vLLM's own files on the package index: listing them, and downloading a release's sdist."""
 
 import difflib
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.utils import parse_sdist_filename
 from packaging.version import Version
 
-from vllm_images import paths
+from vllm_images.image_file.files import download
 from vllm_images.network import Network
 from vllm_tools.common.download import offered_hashes
 from vllm_tools.spec.errors import ToolError
-from vllm_tools.spec.wheels import sha256
 
 from .tree import Tree
 
@@ -26,9 +24,9 @@ class File:
 
 class Index:
     def __init__(self, network: Network) -> None:
-        self._downloader = network.downloader
-        self._url = f"{self._downloader.index}/vllm/"
-        listed = self._downloader.files("vllm").items()
+        self._network, downloader = network, network.downloader
+        self._url = f"{downloader.index}/vllm/"
+        listed = downloader.files("vllm").items()
         self._files = [File(name, url, offered_hashes(url).get("sha256")) for name, url in listed]
         self._sdists: dict[Version, File] = {}
         for file in self._files:
@@ -62,14 +60,7 @@ class Index:
 
     def download(self, file: File) -> Path:
         """The file in the state folder, checked against the index's hash on every use."""
-        target = paths.state_dir() / "sdists" / Path(file.filename).name
-        if target.is_file() and sha256(target) == file.sha256:
-            return target
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # In a folder of its own, because another command may be downloading the same file.
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            self._downloader.save(file.url, Path(scratch)).replace(target)
-        return target
+        return download(file.url, self._network, file.sha256 or "")
 
     def tree(self, release: str, source: Path | None = None) -> Tree:
         """The release's requirements, with those of the checkout in `source` laid over them."""

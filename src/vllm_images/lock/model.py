@@ -1,7 +1,7 @@
 """The files of a variant's lock, and the pins in them."""
 
 from vllm_tools.spec.extras import EXTRAS
-from vllm_tools.spec.requirements import Pin
+from vllm_tools.spec.requirements import Entry, Pin
 
 # The newest platform that uv can resolve for and that the image's C library runs.
 MANYLINUX = "manylinux_2_39"
@@ -22,6 +22,10 @@ Pins = dict[str, Pin]
 # Keyed by variant name and architecture.
 Previous = dict[tuple[str, str], Pins]
 Solution = dict[tuple[str, str], dict[str, Pins]]
+
+
+def exact_pins(entries: list[Entry], arch: str) -> Pins:
+    return {e.name: Pin(e.name, e.pinned, e.hashes) for e in entries if e.pinned and e.applies_to(arch)}
 
 
 def public(version: str) -> str:

@@ -17,8 +17,8 @@ from vllm_tools.spec.devices import VARIANTS
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import read
 
-from . import lockfile, reqfile
-from .model import ALL_GROUPS, Previous
+from . import lockfile
+from .model import ALL_GROUPS, Previous, exact_pins
 
 
 def contents(folder: Path) -> dict[str, bytes]:
@@ -74,7 +74,7 @@ def stored(folder: Path) -> Stored:
         files = {str(file): file.read_bytes() for file in wanted if file.is_file()}
         entries = [entry for name in files for entry in read(files, name)]
         arches = lockfile.arches(files.get(str(wanted[0]), b"")) or variant.arches
-        pins |= {(variant.name, arch): reqfile.pins(entries, arch) for arch in arches}
+        pins |= {(variant.name, arch): exact_pins(entries, arch) for arch in arches}
     record = {}
     with suppress(ToolError):  # A damaged record is written anew.
         record = read_release(folder.parent, folder.name)

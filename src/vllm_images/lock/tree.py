@@ -12,8 +12,7 @@ from vllm_tools.spec.devices import TORCH_FAMILY
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import Entry, read
 
-from . import reqfile
-from .model import Pins
+from .model import Pins, exact_pins
 
 _SETUP = "setup.py"
 _CPU_PLATFORM = "vllm/platforms/cpu.py"
@@ -50,7 +49,7 @@ class Tree:
         return read(self.files, f"requirements/{name}")
 
     def _pins(self, name: str) -> Pins:
-        return reqfile.pins(self.entries(name), "x86_64") if f"requirements/{name}" in self.files else {}
+        return exact_pins(self.entries(name), "x86_64") if f"requirements/{name}" in self.files else {}
 
     def tested_pins(self, device: str) -> Pins:
         """The versions that vLLM's own CI uses, where the tree has a lock of them."""

@@ -5,7 +5,6 @@ The wheels hold a whole compiler, but not in a toolkit's layout: there is no `li
 own and changes nothing in site-packages.
 """
 
-import argparse
 import re
 import subprocess
 import sysconfig
@@ -114,14 +113,8 @@ def prove(home: Path) -> str:
     return next(line for line in run(nvcc, "--version").splitlines() if "release" in line)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description="Assemble a CUDA_HOME from NVIDIA's wheels.")
-    default_wheels = Path(sysconfig.get_path("platlib"), "nvidia", "cu13")
-    parser.add_argument("--wheels", type=Path, default=default_wheels)
-    parser.add_argument("--home", type=Path, default=Path("/usr/local/cuda"))
-    arguments = parser.parse_args()
-    home = arguments.home.absolute()
-    link_toolkit(arguments.wheels.absolute(), home)
+def main() -> None:
+    home = Path("/usr/local/cuda")
+    link_toolkit(Path(sysconfig.get_path("platlib"), "nvidia", "cu13"), home)
     write_driver_stub(home)
     print(f"{home}: {prove(home)}")
-    return 0

@@ -6,17 +6,14 @@
 import shutil
 import subprocess
 import tarfile
-import zipfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from email.parser import BytesHeaderParser
 from pathlib import Path
-
-from packaging.requirements import Requirement
 
 from vllm_tools.common import network
 from vllm_tools.common.download import Downloader
+from vllm_tools.common.wheel.archive import wheel_requirements
 from vllm_tools.spec import debian
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.requirements import Pin, read_receipts
@@ -56,12 +53,7 @@ def _debian(wanted: Mapping[str, str], folder: Path) -> None:
 
 def _providers(wheel: Path, pin: Pin) -> list[Pin]:
     """flashinfer-jit-cache holds no kernels: it names one package of the same version for each GPU generation."""
-    with zipfile.ZipFile(wheel) as archive:
-        metadata = archive.read(next(name for name in archive.namelist() if name.endswith("-info/METADATA")))
-    names = (
-        Requirement(line).name
-        for line in BytesHeaderParser().parsebytes(metadata).get_all("Requires-Dist", [])
-    )
+    names = (each.name for each in wheel_requirements(wheel))
     return [replace(pin, name=name) for name in names if name.startswith(f"{pin.name}-")]
 
 

@@ -22,6 +22,12 @@ def requires_dist(metadata: bytes) -> list[Requirement]:
     ]
 
 
+def wheel_requirements(wheel: Path | io.BufferedIOBase) -> list[Requirement]:
+    with zipfile.ZipFile(wheel) as archive:
+        name = next(n for n in archive.namelist() if n.count("/") == 1 and n.endswith(".dist-info/METADATA"))
+        return requires_dist(archive.read(name))
+
+
 def _add(archive: zipfile.ZipFile, name: str, content: bytes) -> None:
     info = zipfile.ZipInfo(name)
     info.external_attr = (0o100755 if content.startswith((b"#!", b"\x7fELF")) else 0o100644) << 16

@@ -9,6 +9,10 @@ from vllm_tools.spec.errors import ToolError
 FOLDER = "cmake/external_projects"
 # A file of vLLM's own tree. A project's files come after a variable that names its clone.
 _OWN_FILE = re.compile(r'(?:^|[\s"(]|\$\{CMAKE_(?:CURRENT_)?SOURCE_DIR\}/)((?:csrc|tools)/[\w./-]+\.\w+)')
+_BUILD_A_WHEEL = (
+    "build a wheel where GitHub can be reached (`uv build --wheel` in your checkout), "
+    "put it in a folder, and pass --wheelhouse DIR"
+)
 
 
 def changed(before: Path, source: Path) -> list[str]:
@@ -19,11 +23,10 @@ def changed(before: Path, source: Path) -> list[str]:
     return sorted(name for name in pins | parts if not tree.same_text(before / name, source / name))
 
 
-def refuse_changes(before: Path, source: Path) -> None:
+def refuse_changes(before: Path, source: Path, fix: str = _BUILD_A_WHEEL) -> None:
     if names := changed(before, source):
         raise ToolError(
             f"your changes to {tree.listed(names)} belong to an external project, which is not compiled here",
-            "build a wheel where GitHub can be reached (`uv build --wheel` in your checkout), "
-            "put it in a folder, and pass --wheelhouse DIR",
+            fix,
             code="external-project-changed",
         )

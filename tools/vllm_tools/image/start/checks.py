@@ -47,13 +47,6 @@ _BY_DEVICE: dict[str, list[Check]] = {
 }
 
 
-def _unknown_device(start: Start) -> Iterator[Finding]:
-    yield problem(
-        f"The launcher has no checks for the device {start.image.device!r}, so the hardware was not checked.",
-        "add that device's checks to tools/vllm_tools/image/start/checks.py.",
-    )
-
-
 def _findings(check: Check, start: Start) -> Iterator[Finding]:
     try:
         yield from check(start)
@@ -63,6 +56,6 @@ def _findings(check: Check, start: Start) -> Iterator[Finding]:
 
 def run(start: Start) -> list[Finding]:
     """Every finding, the fatal ones last, where they are seen."""
-    checks = _EVERY_DEVICE + _BY_DEVICE.get(start.image.device, [_unknown_device])
+    checks = _EVERY_DEVICE + _BY_DEVICE.get(start.image.device, [])
     findings = [finding for check in checks for finding in _findings(check, start)]
     return sorted(findings, key=lambda finding: finding.status == "fault")

@@ -9,7 +9,7 @@ from vllm_tools.common.kernels.cmake import Project
 from vllm_tools.common.kernels.cuda import cutlass
 from vllm_tools.common.kernels.cuda.project import SITE, build_extensions, cutlass_for, libraries, project
 from vllm_tools.common.kernels.cuda.touched import touched
-from vllm_tools.common.wheel import external, tree
+from vllm_tools.common.wheel import external
 from vllm_tools.spec.errors import ToolError
 from vllm_tools.spec.facts import IMAGE_JSON
 from vllm_tools.spec.gpus import Target, wanted_gpus
@@ -28,15 +28,6 @@ def _gpus(named: list[str], build: Path) -> list[Target]:
         )
     last.write_text(",".join(map(str, gpus)))
     return gpus
-
-
-def _refuse_external_changes(source: Path) -> None:
-    if IMAGES_SOURCE.is_dir() and (changed := external.changed(IMAGES_SOURCE, source)):
-        raise ToolError(
-            f"your changes to {tree.listed(changed)} belong to an external project, which is not compiled here",
-            f"copy those files back from {IMAGES_SOURCE}, or build the image from a wheel that has your changes",
-            code="external-project-changed",
-        )
 
 
 def _compare_cutlass(source: Path) -> None:
@@ -67,7 +58,9 @@ def check(source: Path, build: Path, named: list[str], file: Path) -> None:
 
 
 def rebuild(source: Path, build: Path, prefix: Path, named: list[str], everything: bool) -> None:
-    _refuse_external_changes(source)
+    if IMAGES_SOURCE.is_dir():
+        fix = f"copy those files back from {IMAGES_SOURCE}, or build the image from a wheel that has your changes"
+        external.refuse_changes(IMAGES_SOURCE, source, fix)
     gpus = _gpus(named, build)
     cmake = project(source, build, gpus)
     cmake.configure()
