@@ -6,13 +6,15 @@ in that namespace see it. Run as a program, this module is the part that works i
 
 import json
 import os
+import signal
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
-from support import builds
+from support import builds, fetched
 from support.command import succeeds, vllm_images
 from vllm_images import base, debian, engine, paths
 from vllm_images.network import host_network
@@ -62,34 +64,36 @@ def _start_inside(folder):
     started.run("buildx", "build", f"--platform={PLATFORM}", f"--tag={BASE}", "-", input=dockerfile)
 
 
-def start(folder):
-    """An `Engine` that has BASE. The namespace lasts until `PrivateEngine(folder).stop()`."""
+def _connect(pid, ports, pid_file):
+    """Give the namespace a way out, and these ports of the host's loopback. A resolver may listen there too."""
+    pasta = fetched.from_debian("passt").with_name("pasta")
+    outwards = (f"--tcp-ns={','.join(map(str, ports))}", "--udp-ns=53", "--no-map-gw")
+    options = ("--tcp-ports=none", "--udp-ports=none", "--config-net", "--ipv4-only", "--no-netns-quit")
+    subprocess.run([pasta, *outwards, *options, "--runas=0", "-q", f"--pid={pid_file}", str(pid)], check=True)
+
+
+@contextmanager
+def started(folder, ports):
+    """An `Engine` that has BASE. The namespaces last until `PrivateEngine(folder).stop()`."""
     # The shell waits for its user IDs, which are the host's own, and which only a process outside can give it.
     script = f'echo; read -r _; mount -t binfmt_misc none {BINFMT} || exit 77; exec "$@"'
-    command = [
-        "unshare",
-        "--user",
-        "--mount",
-        "sh",
-        "-c",
-        script,
-        "sh",
-        sys.executable,
-        "-m",
-        __name__,
-        folder,
-    ]
+    # dockerd visits each container's network, and could not return from there to one that is the host's.
+    unshare = ["unshare", "--user", "--mount", "--net"]
+    command = [*unshare, "sh", "-c", script, "sh", sys.executable, "-m", __name__, folder]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, env=environment, text=True, **pipes) as inside:
-        assert inside.stdout.readline(), inside.stderr.read()
-        for name in ("uid_map", "gid_map"):
-            Path(f"/proc/{inside.pid}/{name}").write_text("0 0 65536")
-        said = inside.communicate("\n")
-    if inside.returncode == 77:
-        pytest.skip("a user namespace has its own binfmt_misc only from Linux 6.7")
-    succeeds(subprocess.CompletedProcess(command, inside.returncode, *said))
-    return engine.attach(PrivateEngine(folder))
+    with ExitStack() as cleanup:
+        with subprocess.Popen(command, env=environment, text=True, **pipes) as inside:
+            assert inside.stdout.readline(), inside.stderr.read()
+            for name in ("uid_map", "gid_map"):
+                Path(f"/proc/{inside.pid}/{name}").write_text("0 0 65536")
+            _connect(inside.pid, ports, pid_file := folder / "pasta.pid")
+            cleanup.callback(os.kill, int(pid_file.read_text()), signal.SIGTERM)
+            said = inside.communicate("\n")
+        if inside.returncode == 77:
+            pytest.skip("a user namespace has its own binfmt_misc only from Linux 6.7")
+        succeeds(subprocess.CompletedProcess(command, inside.returncode, *said))
+        yield engine.attach(PrivateEngine(folder))
 
 
 def build(engine, *options, env):

@@ -29,13 +29,13 @@ class IndexUrl(str):
 
 
 @contextmanager
-def serve_index(folder, hashes=True, prefix="/simple", tls=None, auth=None, moved=None):
+def serve_index(folder, hashes=True, prefix="/simple", tls=None, auth=None, moved=None, port=0):
     """List the wheels and sdists under `folder` at `prefix`, and serve each file at its relative path.
 
     `tls` is a server SSLContext or (certificate file, key file). `auth` is (user, password).
     `moved` maps the start of a path to the server that such requests are redirected to.
     """
-    server = _Server(("127.0.0.1", 0), _Handler)
+    server = _Server(("127.0.0.1", port), _Handler)
     server.folder, server.prefix = Path(folder).resolve(), prefix.rstrip("/")
     server.hashes, server.auth, server.requests = hashes, auth, []
     server.moved = moved or {}

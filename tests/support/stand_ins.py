@@ -223,7 +223,7 @@ def _fill_upstream_hosts(folder, locks, machine):
 
 
 @contextmanager
-def upstream_hosts(folder, machine=X86, **server_options):
+def upstream_hosts(folder, machine=X86, ports=(0, 0, 0), **server_options):
     """The tiny CPU lock, on loopback servers laid out like the real hosts.
 
     `server_options` are serve_index's `tls` and `auth`.
@@ -235,8 +235,8 @@ def upstream_hosts(folder, machine=X86, **server_options):
     layouts = {"torch": ("/whl/cpu", True), "vllm": (f"/{RELEASE}/cpu", False), "github": ("/none", False)}
     with ExitStack() as stack:
         servers = {
-            name: stack.enter_context(serve_index(folder / name, hashes, prefix, **server_options))
-            for name, (prefix, hashes) in layouts.items()
+            name: stack.enter_context(serve_index(folder / name, hashes, prefix, port=port, **server_options))
+            for (name, (prefix, hashes)), port in zip(layouts.items(), ports, strict=True)
         }
         environment = {
             "VLLM_IMAGES_LOCKS": str(locks),
