@@ -71,5 +71,5 @@ def test_the_launcher_starts_a_server_in_the_dtype_that_serve_picks_for_this_cpu
     dtype = Plan(engine, Network(), image, "a/b", (), "cpu").dtype()
     assert dtype == ["--dtype", "float32"]  # Like Apple's M1, the emulated CPU has no bfloat16.
     server = containers.start(image, ["a/b", *dtype], shm_size="1g")
-    wait_for(lambda: server.exec_run("vllm-health").exit_code == 0, 600, "a healthy server")
+    wait_for(lambda: server.exec_run("vllm-health").exit_code == 0, 120, "a healthy server")
     assert b"SIGILL" not in server.logs()

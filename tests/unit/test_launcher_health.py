@@ -67,6 +67,7 @@ def test_tls(tmp_path):
         ("python3 -m vllm.entrypoints.openai.api_server --port 1", ["--port", "1"]),
         ("python /opt/venv/bin/vllm bench serve --port 1", None),
         ("python -m cProfile -m vllm.entrypoints.launchers.api_server.entry m", ["m"]),
+        ("/usr/bin/qemu-aarch64 /opt/venv/bin/python python /opt/venv/bin/vllm serve m", ["m"]),
         ("grep vllm serve", None),
     ],
 )

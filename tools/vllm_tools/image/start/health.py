@@ -16,7 +16,8 @@ _LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 def server_arguments(command: list[str]) -> list[str] | None:
     """The server's own arguments, if this is the command line of a Python process that serves."""
-    if not os.path.basename(command[0]).startswith("python"):
+    # In an image for another architecture, the emulator's name comes first.
+    if not any(os.path.basename(word).startswith("python") for word in command[:2]):
         return None
     # Any word may be the program, so that a server under a profiler or a debugger is found too.
     for index, word in enumerate(command[1:], start=1):
