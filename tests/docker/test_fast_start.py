@@ -8,8 +8,7 @@ from support import serving, tiny_model
 from support.launcher import API_SERVER
 from support.probed_server import PROBED, Server, write_probe
 
-pytestmark = pytest.mark.cpu
-slow = pytest.mark.slow
+pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
 EAGER = ["--enforce-eager"]
 LORA = [*EAGER, "--enable-lora", "--lora-modules", "adapter=/files/lora"]
@@ -59,9 +58,7 @@ def start(containers, image, files):
     return started
 
 
-@pytest.mark.parametrize(
-    "case", [name if "LoRA" in name else pytest.param(name, marks=slow) for name in CASES]
-)
+@pytest.mark.parametrize("case", CASES)
 def test_only_the_time_differs(start, case):
     arguments, cores, plugin = CASES[case]
     binding = "|".join(",".join(map(str, each)) for each in cores)
@@ -91,7 +88,6 @@ def test_only_the_time_differs(start, case):
         assert plain[0] != adapted[0]
 
 
-@slow
 def test_each_worker_loads_its_own_saved_model_of_the_transformers_backend_and_never_another(start):
     arguments = ["--model-impl=transformers", "--tensor-parallel-size=2"]
     normal = {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}
@@ -112,7 +108,6 @@ def test_each_worker_loads_its_own_saved_model_of_the_transformers_backend_and_n
     assert re.search(r"No such file or directory: .*/rank_\d_0/model", other.log)
 
 
-@slow
 @pytest.mark.parametrize("victim", ["VLLM::Worker", "VLLM::EngineCor"])
 def test_a_crash_ends_the_container_as_in_a_normal_start(start, victim):
     server = start(True, EAGER).wait_until_ready()
@@ -122,14 +117,12 @@ def test_a_crash_ends_the_container_as_in_a_normal_start(start, victim):
     assert "no stop signal was sent" in server.log
 
 
-@slow
 def test_a_worker_that_cannot_start_is_reported(start):
     server = start(True, [*EAGER, "--kv-cache-memory-bytes=1"])
     assert server.container.wait(timeout=300)["StatusCode"] == 1
     assert "ValueError: No available memory for the cache blocks" in server.log
 
 
-@slow
 def test_the_servers_module_starts_fast_too(start):
     server = start(True, EAGER, command=["python3", "-u", "-m", API_SERVER]).wait_until_ready()
     assert server.answers()
@@ -137,7 +130,6 @@ def test_the_servers_module_starts_fast_too(start):
     assert server.container.exec_run(["vllm-health"]).exit_code == 0
 
 
-@slow
 def test_gnu_openmp_cannot_be_bound_after_a_fork_so_its_processes_start_anew(start):
     server = start(True, EAGER, LD_PRELOAD="").wait_until_ready()
     assert "this EngineCore imports vLLM itself, because it must start with its own LD_PRELOAD" in server.log
